@@ -30,7 +30,7 @@ lint: .venvs/lint/ready
 	.venvs/lint/bin/ruff format --check .
 	.venvs/lint/bin/mypy
 
-check-tpu: build/programs/programs.json .venvs/tpu/ready
+check-tpu: .venvs/tpu/ready build/programs/programs.json
 	.venvs/tpu/bin/python -m devices.compile build/programs v4 v5e v6e $(ARGS)
 
 check-gpu: build/programs/programs.json .venvs/gpu/ready
@@ -65,10 +65,11 @@ $(MAIN)/ready: $(INPUTS)
 
 PACKAGES_lint := mypy numpy ruff
 PACKAGES_tpu := "jax[tpu]"
+NOTE_tpu := "with libtpu, the TPU compiler, in the versions of constraints.txt"
 PACKAGES_gpu := "jax[cuda13]"
 PACKAGES_peers := cpprb flashbax jax
 
 .venvs/%/ready: constraints.txt
 	$(if $(filter lint,$*),$(PYTHON),$(PYTHON_312)) -m venv $(@D)
-	$(INSTALL) $(PACKAGES_$*)
+	$(INSTALL) $(PACKAGES_$*) || { echo 'The package index does not supply' $(PACKAGES_$*) $(NOTE_$*); false; }
 	touch $@
