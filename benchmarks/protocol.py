@@ -4,10 +4,12 @@ A request is a line such as `cycle vector 20 256`: the work, the kind of frame, 
 base-2 logarithm, and the batch size. The answer is the microseconds that one turn took.
 """
 
+import itertools
 import os
+import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +17,11 @@ import numpy as np
 ENVIRONMENTS, ALPHA, BETA = 8, 0.6, 0.4
 OBSERVATIONS: dict[str, np.ndarray] = {
     "vector": np.ones(16, np.float32),
+    "episodic": np.ones(16, np.float32),  # With step types, so the default window rule applies.
     "image": np.ones((84, 84, 4), np.uint8),
 }
 SCALARS = {"action": np.int32, "reward": np.float32, "discount": np.float32}
+STEP_TYPES = {"step_type": np.int32, "next_step_type": np.int32}
 _SECONDS = 0.25
 
 Timer = Callable[[int], float]
@@ -30,14 +34,24 @@ class Case(NamedTuple):
     log_capacity: int = 20
     batch: int = 32
 
+    @classmethod
+    def parse(cls, line: str) -> "Case":
+        work, frames, log_capacity, batch = line.split()
+        return cls(work, frames, int(log_capacity), int(batch))
+
     @property
     def capacity(self) -> int:
         return 2**self.log_capacity
 
     def step(self) -> dict[str, np.ndarray]:
         """One frame for each environment."""
-        scalars = {name: np.ones(ENVIRONMENTS, dtype) for name, dtype in SCALARS.items()}
+        types = SCALARS | (STEP_TYPES if self.frames == "episodic" else {})
+        scalars = {name: np.ones(ENVIRONMENTS, dtype) for name, dtype in types.items()}
         return {"observation": np.stack([OBSERVATIONS[self.frames]] * ENVIRONMENTS), **scalars}
+
+    def steps(self) -> Iterator[dict[str, np.ndarray]]:
+        """Endless steps that differ from turn to turn. They are made before any is timed."""
+        return itertools.cycle([{n: x + i for n, x in self.step().items()} for i in range(8)])
 
 
 def repeat(turn: Callable[[], object]) -> Timer:
@@ -52,14 +66,31 @@ def repeat(turn: Callable[[], object]) -> Timer:
     return run
 
 
+def start(python: str, module: str, checkout: str = ".") -> subprocess.Popen:
+    """Starts a contender, which takes its code from `checkout`."""
+    return subprocess.Popen(
+        [python, "-m", f"benchmarks.{module}"],
+        cwd=checkout,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONWARNINGS": "ignore"},
+    )
+
+
+def ask(contender: subprocess.Popen, case: Case) -> float:
+    print(*case, file=contender.stdin, flush=True)
+    assert contender.stdout
+    return float(contender.stdout.readline())
+
+
 def serve(build: Callable[[Case], Timer]) -> None:
     """Answers requests until the input ends. A case is built and warmed up when first asked for."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not be taken for an answer.
     ready: dict[Case, tuple[Timer, int]] = {}
     for line in sys.stdin:
-        work, frames, log_capacity, batch = line.split()
-        case = Case(work, frames, int(log_capacity), int(batch))
+        case = Case.parse(line)
         if case not in ready:
             timer, turns = build(case), 1
             timer(2)

@@ -8,13 +8,12 @@ a row once, so that a slow spell hits them alike. A ratio is the median of the r
 
 import argparse
 import contextlib
-import os
-import subprocess
 from collections.abc import Sequence
 
 import numpy as np
 from matplotlib import figure
 
+from benchmarks import protocol
 from benchmarks.protocol import Case
 
 BATCHES = (32, 256, 4096)
@@ -65,13 +64,7 @@ class Bench(contextlib.ExitStack):
         super().__init__()
         self._rounds, self._processes = rounds, {}
         for python, module in {contender[:2] for contender in CONTENDERS.values()}:
-            process = subprocess.Popen(
-                [interpreters[python], "-m", f"benchmarks.{module}"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONWARNINGS": "ignore"},
-            )
+            process = protocol.start(interpreters[python], module)
             self._processes[python, module] = self.enter_context(process)
 
     def time(self, entries: Sequence[tuple[str, Case]]) -> np.ndarray:
@@ -81,10 +74,8 @@ class Bench(contextlib.ExitStack):
 
     def _ask(self, contender: str, case: Case) -> float:
         python, module, work = CONTENDERS[contender]
-        process = self._processes[python, module]
-        print(work.format(case.work), *case[1:], file=process.stdin, flush=True)
-        assert process.stdout
-        return float(process.stdout.readline())
+        request = case._replace(work=work.format(case.work))
+        return protocol.ask(self._processes[python, module], request)
 
 
 def spread(times: np.ndarray) -> str:
@@ -130,6 +121,9 @@ def main(rounds: int, chart: str, **interpreters: str) -> None:
             for batch in BATCHES
         }
         save_chart(chart, cycles)
+        for batch in BATCHES:
+            case = Case("cycle", "episodic", batch=batch)
+            beside_peers(bench, f'Cycle under "n_step", B={batch}', case, everyone[:4])
         beside_peers(bench, "Cycle, 84x84x4, B=32", IMAGES, everyone)
         beside_peers(bench, "Add", Case("add"), everyone[:4])
         for work in "sample", "update":

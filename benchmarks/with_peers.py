@@ -1,6 +1,7 @@
 """The contenders that need no TensorFlow: flashbax and cpprb."""
 
 import functools
+import itertools
 from typing import Any
 
 import cpprb
@@ -27,15 +28,23 @@ def full_cpprb(frames: str, log_capacity: int) -> Any:
 
 
 def with_cpprb(case: Case, parts: str) -> Timer:
-    buffer, step = full_cpprb(case.frames, case.log_capacity), case.step()
+    buffer, steps = full_cpprb(case.frames, case.log_capacity), case.steps()
     first, spread = buffer.sample(case.batch, BETA), np.arange(case.batch, dtype=np.float32) % 8
+    # An update alone moves its indices on each turn, as the others' do. The moves are not timed.
+    moves = 2**21 // case.batch if parts == "update" else 0
+    moved = itertools.cycle([(first["indexes"] + 7919 * i) % case.capacity for i in range(moves)])
+    errors = first["reward"][:, 0] + spread
 
     def turn() -> None:
         if "add" in parts:
+            step = next(steps)
             buffer.add(**step, next_observation=step["observation"])
-        batch = buffer.sample(case.batch, BETA) if "sample" in parts else first
-        if "update" in parts:
-            buffer.update_priorities(batch["indexes"], batch["reward"][:, 0] + spread)
+        if "sample" in parts:
+            batch = buffer.sample(case.batch, BETA)
+            if "update" in parts:
+                buffer.update_priorities(batch["indexes"], batch["reward"][:, 0] + spread)
+        elif "update" in parts:
+            buffer.update_priorities(next(moved), errors)
 
     return protocol.repeat(turn)
 
@@ -45,8 +54,8 @@ def build(case: Case) -> Timer:
     parts = "add sample update" if work == "cycle" else work
     if library == "cpprb":
         return with_cpprb(case, parts)
-    observation = protocol.OBSERVATIONS[case.frames]
-    return peers.flashbax_cycle(observation, case.capacity, case.batch, "cpu", parts)
+    frame = {name: x[0] for name, x in case.step().items()}
+    return peers.flashbax_cycle(frame, case.capacity, case.batch, "cpu", parts)
 
 
 if __name__ == "__main__":

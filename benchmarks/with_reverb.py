@@ -1,6 +1,7 @@
 """Reverb as a contender, with its server in this process, reached over loopback."""
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
@@ -32,13 +33,14 @@ def full_server(frames: str) -> Any:
 
 def build(case: Case) -> Timer:
     address = f"127.0.0.1:{full_server(case.frames).port}"
-    client, frame = reverb.Client(address), {name: x[0] for name, x in case.step().items()}
+    client, steps = reverb.Client(address), itertools.islice(case.steps(), 8)
+    frames = itertools.cycle([{name: x[0] for name, x in step.items()} for step in steps])
     writer = client.trajectory_writer(num_keep_alive_refs=2)
-    writer.append(frame)
+    writer.append(next(frames))
 
     def add(count: int) -> None:
         for _ in range(count):
-            writer.append(frame)
+            writer.append(next(frames))
             writer.create_item("windows", 1.0, {n: x[-2:] for n, x in writer.history.items()})
 
     add(_ITEMS - client.server_info()["windows"].current_size)

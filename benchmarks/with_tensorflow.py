@@ -39,8 +39,15 @@ def compiled_loop(turn: Callable[[tf.Tensor, Any], Any], carried: Any = ()) -> T
     return run
 
 
-def step_of(case: Case) -> dict[str, tf.Tensor]:
-    return tf.nest.map_structure(tf.constant, case.step())
+def step_of(case: Case, turn: tf.Tensor | int = 0) -> dict[str, tf.Tensor]:
+    """The frames vary with the turn. XLA would pack constant ones once, outside the loop."""
+    value = 1 + (turn & 7)
+    step = {n: tf.fill(x.shape, tf.cast(value, x.dtype)) for n, x in case.step().items()}
+    if "step_type" in step:  # Episodes of 128 frames, which end at a time limit.
+        for name, ahead in ("step_type", 0), ("next_step_type", 1):
+            phase = (turn + ahead + 16 * tf.range(ENVIRONMENTS)) & 127
+            step[name] = tf.where(phase == 127, 2, tf.minimum(phase, 1))
+    return step
 
 
 def spec_of(case: Case) -> dict[str, tf.TensorSpec]:
@@ -56,8 +63,9 @@ def errors_of(batch: dict[str, tf.Tensor], turn: tf.Tensor) -> tf.Tensor:
 def full_buffer(frames: str, log_capacity: int) -> tfper.PrioritizedReplay:
     case = Case("fill", frames, log_capacity)
     buffer = tfper.PrioritizedReplay(spec_of(case), ENVIRONMENTS, case.capacity // ENVIRONMENTS)
-    step = step_of(case)
-    compiled_loop(lambda *_: buffer.add_batch(step))(case.capacity // ENVIRONMENTS + 1)
+    compiled_loop(lambda i, _: buffer.add_batch(step_of(case, i)))(
+        case.capacity // ENVIRONMENTS + 1
+    )
     return buffer
 
 
@@ -67,7 +75,7 @@ def ours(case: Case) -> Timer:
     errors = errors_of(batch, 0)
 
     def cycle(i: tf.Tensor, _: Any = None) -> Any:
-        buffer.add_batch(step)
+        buffer.add_batch(step_of(case, i))
         batch, info = buffer.sample(case.batch, 2)
         buffer.update_priorities(info.keys, errors_of(batch, i))
         return batch, info
@@ -83,15 +91,15 @@ def ours(case: Case) -> Timer:
         slots = (starts + [0, ENVIRONMENTS]) & (case.capacity - 1)
         return buffer._fields.pack(buffer._shard.read(buffer._shard.ring(), slots, True))
 
-    call = tf.function(lambda: cycle(0), jit_compile=True, autograph=False)
+    call, turn = tf.function(cycle, jit_compile=True, autograph=False), tf.constant(0)
     empty = tf.function(lambda x: x, jit_compile=True)
     timers = {
         "cycle": lambda: compiled_loop(cycle, drawn),
-        "add": lambda: compiled_loop(lambda *_: buffer.add_batch(step)),
+        "add": lambda: compiled_loop(lambda i, _: buffer.add_batch(step_of(case, i))),
         "sample": lambda: compiled_loop(lambda *_: buffer.sample(case.batch, 2), drawn),
         "update": lambda: compiled_loop(update),
         "gather": lambda: compiled_loop(gather, batch),
-        "call": lambda: protocol.repeat(call),
+        "call": lambda: protocol.repeat(lambda: call(turn)),
         "empty_call": lambda: protocol.repeat(lambda: empty(errors)),
         "eager_add": lambda: protocol.repeat(lambda: buffer.add_batch(step)),
         "eager_sample": lambda: protocol.repeat(lambda: buffer.sample(case.batch, 2)),
@@ -127,7 +135,7 @@ def cumsum(case: Case) -> Timer:
     def cycle(i: tf.Tensor, _: Any) -> Any:
         new = (i * ENVIRONMENTS + tf.range(ENVIRONMENTS)) % case.capacity
         for name, variable in stored.items():
-            write(variable, new, step[name])
+            write(variable, new, step_of(case, i)[name])
         write(masses, new, tf.ones([ENVIRONMENTS]))
         sums = tf.cumsum(masses)
         slots = search_sorted(sums, tf.random.stateless_uniform([case.batch], [i, 0]) * sums[-1])
@@ -143,16 +151,16 @@ def cumsum(case: Case) -> Timer:
 
 def uniform(case: Case) -> Timer:
     """Adds and draws in one `tf.function`, without priorities. It does not compile under XLA."""
-    length, step = case.capacity // ENVIRONMENTS, step_of(case)
+    length, turn = case.capacity // ENVIRONMENTS, tf.constant(0)
     buffer = tf_uniform_replay_buffer.TFUniformReplayBuffer(spec_of(case), ENVIRONMENTS, length)
     buffer._last_id.assign(length)  # Its tables are written at construction, so it is as if full.
 
     @tf.function(autograph=False)
-    def call() -> Any:
-        buffer.add_batch(step)
+    def call(turn: tf.Tensor) -> Any:
+        buffer.add_batch(step_of(case, turn))
         return buffer.get_next(case.batch, 2)
 
-    return protocol.repeat(call)
+    return protocol.repeat(lambda: call(turn))
 
 
 def dqn_compiled(case: Case) -> Timer:

@@ -13,17 +13,14 @@ import jax.numpy as jnp
 
 ENVIRONMENTS, ALPHA = 8, 0.6
 
+Frame = dict[str, Any]
 Timer = Callable[[int], float]
 """Runs a number of turns, and returns the seconds they took."""
 
 
-def frames(observation: Any, *leading: int) -> dict[str, jax.Array]:
-    """Frames of ones, with an observation like the given array and three scalars."""
-    scalars = {"action": jnp.int32, "reward": jnp.float32, "discount": jnp.float32}
-    return {
-        "observation": jnp.ones((*leading, *observation.shape), observation.dtype),
-        **{name: jnp.ones(leading, dtype) for name, dtype in scalars.items()},
-    }
+def frames(frame: Frame, *leading: int, turn: Any = 0) -> dict[str, jax.Array]:
+    """Frames like `frame`. They vary with the turn, or XLA would prepare them outside the loop."""
+    return {n: jnp.full((*leading, *x.shape), 1 + (turn & 7), x.dtype) for n, x in frame.items()}
 
 
 def errors_of(batch: dict[str, jax.Array], turn: jax.Array) -> jax.Array:
@@ -63,20 +60,19 @@ def flashbax_buffer(
 
 
 def flashbax_cycle(
-    observation: Any, capacity: int, batch: int, device: str, parts: str = "add sample update"
+    frame: Frame, capacity: int, batch: int, device: str, parts: str = "add sample update"
 ) -> Timer:
     buffer = flashbax_buffer(capacity, batch, 2, device)
-    state = buffer.init(frames(observation))
+    state = buffer.init(frames(frame))
     fill = jax.jit(buffer.add, donate_argnums=0)
     for _ in range(17):
-        state = fill(state, frames(observation, ENVIRONMENTS, capacity // ENVIRONMENTS // 16))
-    step = frames(observation, ENVIRONMENTS, 1)
+        state = fill(state, frames(frame, ENVIRONMENTS, capacity // ENVIRONMENTS // 16))
 
     def turn(i: jax.Array, carry: Any) -> Any:
         # Its probabilities are left unused. Carrying them makes XLA copy the tree on each turn.
         state, key, drawn, indices = carry
         if "add" in parts:
-            state = buffer.add(state, step)
+            state = buffer.add(state, frames(frame, ENVIRONMENTS, 1, turn=i))
         if "sample" in parts:
             key, subkey = jax.random.split(key)
             sample = buffer.sample(state, subkey)
@@ -90,7 +86,7 @@ def flashbax_cycle(
     return timer(turn, (state, jax.random.key(0), first.experience, first.indices))
 
 
-def binary_tree_cycle(observation: Any, capacity: int, batch: int) -> Timer:
+def binary_tree_cycle(frame: Frame, capacity: int, batch: int) -> Timer:
     """The textbook tree, batched by level. It checks no keys and computes no weights."""
     depth = capacity.bit_length() - 1
 
@@ -108,7 +104,7 @@ def binary_tree_cycle(observation: Any, capacity: int, batch: int) -> Timer:
         stored, nodes, key, _ = carry
         new = (i * ENVIRONMENTS + jnp.arange(ENVIRONMENTS)) % capacity
         stored = jax.tree.map(
-            lambda x, y: x.at[new].set(y), stored, frames(observation, ENVIRONMENTS)
+            lambda x, y: x.at[new].set(y), stored, frames(frame, ENVIRONMENTS, turn=i)
         )
         opened = jnp.concatenate([new, (new - ENVIRONMENTS) % capacity])
         nodes = write(nodes, opened, jnp.repeat(jnp.arange(2.0), ENVIRONMENTS))
@@ -132,5 +128,5 @@ def binary_tree_cycle(observation: Any, capacity: int, batch: int) -> Timer:
     )
     return timer(
         turn,
-        (frames(observation, capacity), nodes, jax.random.key(0), frames(observation, batch, 2)),
+        (frames(frame, capacity), nodes, jax.random.key(0), frames(frame, batch, 2)),
     )

@@ -73,15 +73,14 @@ def compare(results: list[np.ndarray], expected: list[np.ndarray]) -> tuple[list
 
 def time_cycles(buffer: Buffer, rows: int, rounds: int) -> dict[str, float]:
     """Returns each contender's median microseconds per cycle."""
-    observation, capacity = np.ones(16, np.float32), 2**20
+    scalars = {"action": np.int32(1), "reward": np.float32(1), "discount": np.float32(1)}
+    frame, capacity = {"observation": np.ones(16, np.float32), **scalars}, 2**20
     timers: dict[str, peers.Timer] = {
         "tfper": functools.partial(buffer.time, str(rows)),
-        "binary tree": peers.binary_tree_cycle(observation, capacity, rows),
+        "binary tree": peers.binary_tree_cycle(frame, capacity, rows),
     }
     if importlib.util.find_spec("flashbax"):
-        timers["flashbax"] = peers.flashbax_cycle(
-            observation, capacity, rows, jax.default_backend()
-        )
+        timers["flashbax"] = peers.flashbax_cycle(frame, capacity, rows, jax.default_backend())
     turns = max(2**16 // rows, 100)
     times = [[timer(turns) / turns * 1e6 for timer in timers.values()] for _ in range(rounds + 1)]
     return dict(zip(timers, map(statistics.median, zip(*times[1:], strict=True)), strict=True))

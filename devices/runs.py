@@ -95,14 +95,15 @@ def _timed() -> Run:
     length = 2**20 // ENVIRONMENTS
     buffer = tfper.PrioritizedReplay(spec, ENVIRONMENTS, length, seed=0)
 
-    def add(*_: Any) -> tuple[()]:
+    def add(turn: tf.Tensor, _: Any = None) -> tuple[()]:
+        value = 1 + (turn & 7)
         return buffer.add_batch(
-            {n: tf.ones([ENVIRONMENTS, *s.shape], s.dtype) for n, s in spec.items()}
+            {n: tf.fill([ENVIRONMENTS, *s.shape], tf.cast(value, s.dtype)) for n, s in spec.items()}
         )
 
     def cycles(rows: int) -> Callable[[tf.Tensor], Any]:
         def cycle(i: tf.Tensor, _: Any) -> Any:
-            add()
+            add(i)
             batch, info = buffer.sample(rows, 2)
             spread = tf.cast((tf.range(rows) + i) & 7, tf.float32)
             buffer.update_priorities(info.keys, batch["reward"][:, 0] + spread)

@@ -20,11 +20,18 @@ def start(folder, name, *flags, **environment):
 
 
 def check_run(output, picture):
-    assert 8 <= float(re.search(r"CartPole-v1: ([\d.]+)", output)[1]) <= 500
+    assert "Mean return over 20 episodes" in output
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("name", ["dqn_xla", "dqn_cartpole", "dqn_distributed"])
+def test_the_demo_learns(tmp_path):
+    """A policy that has learnt nothing scores about 10, and a random one about 22."""
+    output = buffers.finish(start(tmp_path, "dqn_xla"))
+    check_run(output, tmp_path / "dqn_xla.png")
+    assert float(re.search(r"CartPole-v1: ([\d.]+)", output)[1]) > 100
+
+
+@pytest.mark.parametrize("name", ["dqn_cartpole", "dqn_distributed"])
 def test_it_trains_and_plots(name, tmp_path):
     check_run(buffers.finish(start(tmp_path, name, *SHORT)), tmp_path / f"{name}.png")
 

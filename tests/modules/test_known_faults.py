@@ -1,10 +1,10 @@
 """Faults that replay buffers have shipped, each in eager mode, in a graph and under XLA."""
 
+import concurrent.futures
 import gc
 import math
 import mmap
 import pathlib
-import threading
 
 import numpy as np
 import pytest
@@ -119,27 +119,34 @@ def test_many_calls_neither_leak_nor_retrace():
 
 
 def test_threads_add_draw_and_update_at_once(mode):
-    buffer = numbers(50, mode, environments=2)
-    faults = []
+    """Both tables of a frame hold one number, which no other frame has, so a torn frame shows."""
+    spec = {"small": tf.TensorSpec([3], tf.int32), "large": tf.TensorSpec([128], tf.int32)}
+    buffer = InMode(mode, tfper.PrioritizedReplay(spec, 2, 50, alpha=1, epsilon=0))
+    numbers_by_key = {}
 
-    def write():
-        for _ in range(300):
-            buffer.add_batch(np.int64([0, 1]))
+    def write(writer):
+        for turn in range(300):
+            pair = np.int32([[0], [1]]) + 2 * (300 * writer + turn)
+            buffer.add_batch({name: pair.repeat(s.shape[0], 1) for name, s in spec.items()})
 
-    def read():
+    def read(_):
         for _ in range(300):
             items, info = buffer.sample(8, 3)
+            whole = np.concatenate(list(items.values()), -1)
             steps, lanes = np.divmod(info.keys.numpy()[:, None], 2)
-            if not ((info.ids == steps + np.arange(3)) & (items == lanes)).numpy().all():
-                faults.append(info)
+            assert (whole == whole[..., :1]).all()
+            assert (whole[..., 0] % 2 == lanes).all()
+            assert (info.ids.numpy() == steps + np.arange(3)).all()
+            for key, number in zip(
+                (2 * info.ids.numpy() + lanes).flat, whole[..., 0].flat, strict=True
+            ):
+                assert numbers_by_key.setdefault(key, number) == number
             buffer.update_priorities(info.keys, np.float32(1 + lanes[:, 0]))
 
-    write(), read()
-    threads = [threading.Thread(target=work) for work in (write, write, read, read)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert not faults
+    write(0), read(0)
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        for done in [threads.submit(work, i) for work in (write, read) for i in (1, 2)]:
+            done.result()
+    assert len(set(numbers_by_key.values())) == len(numbers_by_key) > 100
     assert int(tf.reduce_max(buffer.sample(512, 3)[1].ids)) == 899
     assert buffer.stats().total_mass == buffers.leaves(buffer).sum()
