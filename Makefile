@@ -49,7 +49,7 @@ bench: $(MAIN)/ready .venvs/reverb/ready .venvs/peers/ready
 	$(MAIN)/bin/python -m benchmarks.footprint
 	.venvs/reverb/bin/python -m benchmarks.footprint
 
-build/programs/programs.json build/runs/runs.json: $(MAIN)/ready $(wildcard devices/*.py tfper/*/*.py)
+build/programs/programs.json build/runs/runs.json: $(MAIN)/ready $(wildcard devices/*.py tfper/*.py tfper/*/*.py)
 	$(MAIN)/bin/python -m devices.export $(notdir $(@D)) $(@D)
 
 $(MAIN)/ready: $(INPUTS)

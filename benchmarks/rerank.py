@@ -17,8 +17,8 @@ ENVIRONMENTS, BATCH = 8, 32
 
 
 def leaves(buffer: tfper.PrioritizedReplay) -> np.ndarray:
-    sampler = buffer._shard.sampler
-    return sampler.nodes.numpy()[sampler.layout.first_leaf :]
+    layout = buffer._placement.owner.sampler.nodes.layout
+    return buffer._placement.variables["nodes"].numpy()[layout.first_leaf :]
 
 
 def measure(capacity: int, period: int) -> tuple[float, float]:

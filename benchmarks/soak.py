@@ -43,7 +43,7 @@ class Tfper:
         """Returns the nodes, root first, and those of a tree built afresh from `priorities`."""
         masses = np.clip(priorities, 2.0**-126, 2.0**125 / len(priorities))
         self._fresh.update(np.arange(len(masses)), np.where(priorities > 0, masses, 0))
-        return self._buffer._shard.sampler.nodes.numpy(), self._fresh._nodes.numpy()
+        return self._buffer._placement.variables["nodes"].numpy(), self._fresh.variables[0].numpy()
 
 
 class Flashbax:

@@ -80,16 +80,16 @@ def ours(case: Case) -> Timer:
         buffer.update_priorities(info.keys, errors_of(batch, i))
         return batch, info
 
+    def moving_keys(i: tf.Tensor, step: int) -> tf.Tensor:
+        newest = buffer._placement.variables["adds"] * ENVIRONMENTS - 1
+        return newest - ((info.keys + tf.cast(i, tf.int64) * step) & (case.capacity - 1))
+
     def update(i: tf.Tensor, _: Any) -> Any:
-        newest = buffer._shard.ring().next_key - 1
-        ages = (info.keys + tf.cast(i, tf.int64) * 7919) & (case.capacity - 1)
-        return buffer.update_priorities(newest - ages, errors)
+        return buffer.update_priorities(moving_keys(i, 7919), errors)
 
     def gather(i: tf.Tensor, _: Any) -> Any:
         """Only reads windows, at scattered places."""
-        starts = (tf.cast(info.keys, tf.int32) + i * 7919 * 61)[:, None]
-        slots = (starts + [0, ENVIRONMENTS]) & (case.capacity - 1)
-        return buffer._fields.pack(buffer._shard.read(buffer._shard.ring(), slots, True))
+        return buffer._read(moving_keys(i, 7919 * 61)[:, None] + [0, ENVIRONMENTS])
 
     call, turn = tf.function(cycle, jit_compile=True, autograph=False), tf.constant(0)
     empty = tf.function(lambda x: x, jit_compile=True)

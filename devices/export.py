@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from devices import programs, runs
-from tfper._ops import kernels
+from tfper._xla import kernels
 
 kernels.MAX_ROWS = (
     0  # The variables here are on a CPU. Those on a GPU or TPU get no merged kernels.

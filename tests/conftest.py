@@ -7,7 +7,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import pytest
 import tensorflow as tf
 
-from tests.support import pool
+from tfper._xla import programs
 
 # Tracing makes millions of objects that stay alive, and the collector would visit them often.
 gc.set_threshold(200_000, 20, 100)
@@ -22,9 +22,12 @@ def _fresh_global_step():
     tf.compat.v1.get_default_graph().clear_collection(tf.compat.v1.GraphKeys.GLOBAL_STEP)
 
 
-@pytest.fixture(autouse=True)
-def _return_lent_buffers():
-    pool.LENT.clear()
+@pytest.fixture
+def retrace():
+    """Forgets the shared programs when called, and after the test, for one that patches them."""
+    programs.shared_traces.cache_clear()
+    yield programs.shared_traces.cache_clear
+    programs.shared_traces.cache_clear()
 
 
 @pytest.fixture(params=["eager", "graph", "xla"])

@@ -1,5 +1,3 @@
-import functools
-
 import gin
 import numpy as np
 import pytest
@@ -12,14 +10,14 @@ from tf_agents.specs import array_spec
 from tf_agents.utils import common
 
 import tfper
-from tests.support import agents, pool
+from tests.support import agents
 from tests.support.buffers import NUMBER, mirrored
 
 Uniform = tf_uniform_replay_buffer.TFUniformReplayBuffer
 
 
 def counting(adds, kind=None, **options):
-    make = kind or functools.partial(pool.lend, tfper.TFPrioritizedReplayBuffer)
+    make = kind or tfper.TFPrioritizedReplayBuffer
     buffer = make(NUMBER, 3, 5, **options)
     for time in range(adds):
         buffer.add_batch(np.int64([0, 100, 200]) + time)

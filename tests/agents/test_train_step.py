@@ -21,7 +21,7 @@ from tf_agents.networks import actor_distribution_network, categorical_q_network
 from tf_agents.specs import tensor_spec
 
 import tfper
-from tests.support import agents, pool
+from tests.support import agents
 from tests.support.agents import CHOICE, STEP_SIZE, TIME_STEP
 from tests.support.buffers import FIRST, LAST, MID, run_in
 
@@ -32,8 +32,8 @@ ROW_STEPS = STEP_SIZE * WEIGHTS * [1 / 5, 4 / 5]
 
 
 def prepared(agent, rewards=(1, 3, 0)):
-    buffer = pool.lend(
-        tfper.TFPrioritizedReplayBuffer, agent.collect_data_spec, 1, 8, alpha=1, beta=1, epsilon=0
+    buffer = tfper.TFPrioritizedReplayBuffer(
+        agent.collect_data_spec, 1, 8, alpha=1, beta=1, epsilon=0
     )
     agents.fill(buffer, rewards).update_priorities([0, 1], [10, 40])
     return buffer
@@ -143,7 +143,7 @@ def test_actor_critic(kind):
 def test_no_return_runs_across_a_time_limit(mode):
     """The first episode is cut off, and the second pays 100."""
     agent = agents.dqn(n_step_update=3)
-    buffer = pool.lend(tfper.TFPrioritizedReplayBuffer, agent.collect_data_spec, 1, 16, seed=0)
+    buffer = tfper.TFPrioritizedReplayBuffer(agent.collect_data_spec, 1, 16, seed=0)
     step_types = [FIRST, MID, MID, MID, LAST, FIRST, MID, MID, MID, MID]
     agents.fill(buffer, [1, 1, 1, 1, 0, 100, 100, 100, 100], step_types)
     experience, info = run_in(mode, lambda: buffer.sample(32, 4))()

@@ -1,6 +1,5 @@
 """TF-Agents' own tests of its uniform buffer, from the installed wheel, run against ours."""
 
-import functools
 import types
 import unittest
 
@@ -8,7 +7,6 @@ import pytest
 from tf_agents.replay_buffers import tf_uniform_replay_buffer_test as suite
 
 import tfper
-from tests.support import pool
 
 # These use the uniform class's private names, or expect its name in a message.
 UNIFORM_ONLY = ("testClear", "testNumFrames", "testGetNextEmpty")
@@ -23,8 +21,7 @@ def test_all_but_five_are_run():
 
 @pytest.mark.parametrize("name", SHARED)
 def test_uniform_buffer_test(name, monkeypatch):
-    make = functools.partial(pool.lend, tfper.TFPrioritizedReplayBuffer)
-    ours = types.SimpleNamespace(TFUniformReplayBuffer=make)
+    ours = types.SimpleNamespace(TFUniformReplayBuffer=tfper.TFPrioritizedReplayBuffer)
     monkeypatch.setattr(suite, "tf_uniform_replay_buffer", ours)
     case = suite.TFUniformReplayBufferTest(name)
     case.assertRaisesRegexp = case.assertRaisesRegex  # Python 3.12 has dropped the old name.

@@ -1,7 +1,6 @@
 """Small buffers, and ways to call them from eager code, a graph or XLA."""
 
 import contextlib
-import functools
 import json
 import os
 import pathlib
@@ -13,7 +12,6 @@ import numpy as np
 import tensorflow as tf
 
 import tfper
-from tests.support import pool
 
 ROOT = pathlib.Path(__file__).parents[2]
 FIRST, MID, LAST = 0, 1, 2
@@ -44,19 +42,11 @@ class InMode:
         return method
 
 
-def fresh_numbers(max_length, environments=1, **options):
+def numbers(max_length, mode="eager", environments=1, **options):
     """A buffer of integers, in which mass equals priority unless `options` say otherwise."""
     options = {"alpha": 1, "epsilon": 0, "seed": 0, **options}
-    return tfper.PrioritizedReplay(NUMBER, environments, max_length, **options)
-
-
-def numbers(max_length, mode="eager", environments=1, **options):
-    """Like `fresh_numbers`, from the pool."""
-    buffer = pool.lend(fresh_numbers, max_length, environments, **options)
-    return buffer if mode == "eager" else _in_mode(mode, buffer)
-
-
-_in_mode = functools.cache(InMode)
+    buffer = tfper.PrioritizedReplay(NUMBER, environments, max_length, **options)
+    return buffer if mode == "eager" else InMode(mode, buffer)
 
 
 def add(buffer, priorities, start=0):
@@ -74,17 +64,27 @@ def by_item(buffer, field="probabilities", count=256, num_steps=None):
     return dict(zip(starts.tolist(), getattr(info, field).numpy().tolist(), strict=True))
 
 
-def nodes(buffer):
-    return getattr(buffer, "target", buffer)._shard.sampler.nodes.numpy()
+def variable(owner, name):
+    """A variable of a buffer or tree, by its name in the source."""
+    return getattr(owner, "target", owner)._placement.variables[name]
+
+
+def nodes(owner):
+    return variable(owner, "nodes").numpy()
 
 
 def leaves(buffer):
-    layout = getattr(buffer, "target", buffer)._shard.sampler.layout
+    layout = getattr(buffer, "target", buffer)._placement.owner.sampler.nodes.layout
     return nodes(buffer)[layout.first_leaf :][: layout.capacity]
 
 
 def state(buffer):
-    return [variable.numpy().tobytes() for variable in buffer._shard.variables.all]
+    variables = getattr(buffer, "target", buffer)._placement.variables
+    return [variable.numpy().tobytes() for variable in variables.values()]
+
+
+def traces(owner):
+    return list(owner._placement._programs._traces.values())
 
 
 def mirrored(count):

@@ -27,35 +27,35 @@ OPTIONS = {
     "variants": {"prioritization": "rank", "rerank_period": 2, "frame_stack": 2, "period": 2},
 }
 
+FUTURE = range(12, 15)
+
 
 def build(**changes):
     buffers = {n: tfper.PrioritizedReplay(SPEC, 2, 7, **o, **changes) for n, o in OPTIONS.items()}
     return buffers, tf.train.Checkpoint(**buffers)
 
 
-def step(buffer, time):
-    """Adds the frames of `time`, in episodes of five frames that end at a time limit."""
+def frames(time):
+    """The frames of `time`, in episodes of five frames that end at a time limit."""
     phase, lanes = time % 5, np.arange(2)
     images = np.arange(512)[:, None] + [time - (phase > 0), time] + 100 * lanes[:, None, None]
-    buffer.add_batch(
-        {
-            "step_type": [[0, 1, 1, 1, 2][phase]] * 2,
-            "next_step_type": [[1, 1, 1, 2, 0][phase]] * 2,
-            "discount": [1, 1],
-            "observation": images % 256,
-            "action": -(2**40) * time + lanes,
-            "extra": (np.full((2, 3), time / 2), lanes == time % 2, np.full((2, 40), time / 4)),
-        }
-    )
+    return {
+        "step_type": [[0, 1, 1, 1, 2][phase]] * 2,
+        "next_step_type": [[1, 1, 1, 2, 0][phase]] * 2,
+        "discount": [1, 1],
+        "observation": images % 256,
+        "action": -(2**40) * time + lanes,
+        "extra": (np.full((2, 3), time / 2), lanes == time % 2, np.full((2, 40), time / 4)),
+    }
 
 
-def train(buffer, times):
-    """Returns a record of all that was drawn."""
+def train(buffer, times, draw=lambda buffer: buffer.sample(4, 3)):
+    """Returns a record of all that was drawn: ten lists for each draw, and then the stats."""
     record = []
     for time in times:
-        step(buffer, time)
+        buffer.add_batch(frames(time))
         if buffer.can_sample(3):
-            items, info = buffer.sample(4, 3)
+            items, info = draw(buffer)
             buffer.update_priorities(info.keys, (info.keys * 7 + time) % 5)
             drawn = [items["observation"][..., 511, :], items["action"], *items["extra"][:2]]
             drawn += [items["extra"][2][..., 39], *info, buffer.priorities(info.keys)]
@@ -66,7 +66,7 @@ def train(buffer, times):
 
 def past(buffers):
     for buffer in buffers.values():
-        step(buffer, 0)
+        buffer.add_batch(frames(0))
         buffer.clear()
         train(buffer, range(12))
         buffer.set_alpha(0.5)
@@ -74,7 +74,7 @@ def past(buffers):
 
 
 def future(buffers):
-    return {name: train(buffer, range(12, 15)) for name, buffer in buffers.items()}
+    return {name: train(buffer, FUTURE) for name, buffer in buffers.items()}
 
 
 if __name__ == "__main__":

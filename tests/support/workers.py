@@ -7,12 +7,12 @@ import tensorflow as tf
 
 import tfper
 from tests.support import agents
-from tests.support.buffers import fresh_numbers
+from tests.support.buffers import numbers
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
 worker, folder = strategy.cluster_resolver.task_id, sys.argv[1]
 with strategy.scope():
-    buffer, twin = fresh_numbers(4, beta=1), fresh_numbers(4, beta=1, seed=9)
+    buffer, twin = numbers(4, beta=1), numbers(4, beta=1, seed=9)
 
 
 def sampler(source):

@@ -8,9 +8,9 @@ import tensorflow as tf
 from tf_agents.replay_buffers import replay_buffer, table
 from tf_agents.specs import tensor_spec
 
-from tfper._modules import checks
-from tfper._modules.draws import SampleInfo
-from tfper._modules.replay import PrioritizedReplay
+from tfper._buffer.replay import PrioritizedReplay
+from tfper._inputs import checks
+from tfper._sampling.draws import SampleInfo
 
 
 @gin.configurable
@@ -40,9 +40,11 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
         data_spec = tensor_spec.from_spec(data_spec)
         with tf.device(device) if device else contextlib.nullcontext(), tf.name_scope(scope):
             PrioritizedReplay.__init__(self, data_spec, batch_size, max_length, **options)
-        capacity = tf.constant(self._options.capacity, tf.int64)
+        self._batch_size, self._max_length = int(batch_size), int(max_length)
+        capacity = tf.constant(self._batch_size * self._max_length, tf.int64)
         replay_buffer.ReplayBuffer.__init__(self, data_spec, capacity, stateful_dataset)
-        self._scope, self._device = scope, device or self._shard.variables.device
+        self._sharded, self._scope = tf.distribute.has_strategy(), scope
+        self._device = device or (None if self._sharded else self.variables()[0].device)
         self._drop_remainder, self._window_shift = dataset_drop_remainder, dataset_window_shift
 
     @property
@@ -73,7 +75,7 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
 
         In the single pass, `info.probabilities` and `info.weights` are 1.
         """
-        if self._replicas:
+        if self._sharded:
             raise RuntimeError(
                 "as_dataset would read one replica's shard only. Call sample inside strategy.run."
             )
@@ -98,7 +100,7 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
             return items, info
         axis = 0 if sample_batch_size is None else 1
         fields = [tf.unstack(field, axis=axis) for field in tf.nest.flatten(items)]
-        steps = tuple(self._fields.pack(step) for step in zip(*fields, strict=True))
+        steps = tuple(tf.nest.pack_sequence_as(items, step) for step in zip(*fields, strict=True))
         return steps, info._replace(ids=tuple(tf.unstack(info.ids, axis=axis)))
 
     def _as_dataset(
@@ -118,13 +120,12 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
         return tf.data.Dataset.counter().map(draw, num_parallel_calls).with_options(options)
 
     def _gather_all(self) -> Any:
-        self._require_replica("gather_all")
-        keys, _ = self._stored()
+        keys, _ = self._stored("gather_all")
         # XLA compiles for each shape, so the length is rounded up to a power of two.
         length = tf.shape(keys)[1]
-        powers = tf.minimum(2 ** tf.range(31), self._options.max_length)
+        powers = tf.minimum(2 ** tf.range(31), self._max_length)
         padded = tf.reduce_min(tf.boolean_mask(powers, powers >= length))
-        items = self._frames(tf.pad(keys, [[0, 0], [0, padded - length]]))
+        items = self._read(tf.pad(keys, [[0, 0], [0, padded - length]]))
         return tf.nest.map_structure(lambda field: field[:, :length], items)
 
     def _single_deterministic_pass_dataset(
@@ -139,7 +140,7 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
         batched = sample_batch_size is not None
 
         def walk_environments(_: tf.Tensor) -> tf.data.Dataset:
-            keys, ids = self._stored()
+            keys, ids = self._stored("as_dataset")
             with checks.require(tf.size(keys) > 0, "The buffer is empty. Add frames first."):
                 rows = tf.data.Dataset.from_tensor_slices(tf.stack([keys, ids], -1))
             return rows.batch(sample_batch_size, self._drop_remainder) if batched else rows
@@ -157,27 +158,24 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
             keys, ids = tf.unstack(frames, axis=-1)
             first_keys = keys if num_steps is None else keys[..., 0]
             ones = tf.ones_like(first_keys, tf.float32)
-            return self._frames(keys), SampleInfo(ids, ones, ones, first_keys)
+            return self._read(keys), SampleInfo(ids, ones, ones, first_keys)
 
         # Starting from `range` has each new iterator look at the buffer afresh.
         dataset = tf.data.Dataset.range(1).flat_map(walk_environments).flat_map(walk_frames)
         return dataset.map(read, num_parallel_calls)
 
     def _refuse_dropping_all(self, name: str, value: Any, limit_name: str) -> None:
-        value, limit = checks.static(value), getattr(self._options, limit_name)
+        value, limit = checks.static(value), getattr(self, f"_{limit_name}")
         if self._drop_remainder and isinstance(value, int) and value > limit:
             raise ValueError(
                 f"{name} ({value}) is above {limit_name} ({limit}), so with dataset_drop_remainder "
                 "ALL data will be dropped. Lower it."
             )
 
-    def _stored(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the keys and ids of all frames, as `[environments, frames]`, oldest first."""
-        adds, first_key = self._programs.run(self._shard.counters)
-        count = self._options.batch_size
-        ids = tf.range(tf.maximum(adds - self._options.max_length, 0), adds)
-        keys = first_key + ids * count + tf.range(count, dtype=tf.int64)[:, None]
-        return keys, tf.tile(ids[None], [count, 1])
-
-    def _frames(self, keys: tf.Tensor) -> Any:
-        return self._fields.pack(self._programs.run(self._shard.frames, keys))
+    def _explain_foreign_part(self, name: str) -> str:
+        if name != "_data_table":
+            return super()._explain_foreign_part(name)
+        return (
+            "The checkpoint holds a TFUniformReplayBuffer, which has no priorities. Restore it "
+            "into one of those, and add its frames here with add_batch."
+        )

@@ -8,7 +8,7 @@ from tf_agents.agents import tf_agent
 from tf_agents.train import learner
 
 from tfper._agents import train_step as train_steps
-from tfper._modules.replay import PrioritizedReplay
+from tfper._buffer.replay import PrioritizedReplay
 
 
 @gin.configurable

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 from tf_agents.agents import tf_agent
 
-from tfper._agents import training
-from tfper._modules import checks
-from tfper._modules.replay import PrioritizedReplay
+from tfper._agents import trainers
+from tfper._buffer.replay import PrioritizedReplay
+from tfper._inputs import checks
 
 ErrorFn = Callable[[Any, tf_agent.LossInfo], tf.Tensor]
 
@@ -40,7 +40,7 @@ def make_train_step(
         raise TypeError(f"buffer must be a TFPrioritizedReplayBuffer, not {type(buffer).__name__}.")
     checks.count("sample_batch_size", sample_batch_size)
     num_steps = window_length(agent, num_steps)
-    trainer = training.trainer_for(agent)
+    trainer = trainers.trainer_for(agent)
     if trainer is None and error_fn is None:
         raise ValueError(
             f"{type(agent).__name__} is not supported. If its train method applies weights, pass "
@@ -57,7 +57,7 @@ def make_train_step(
         if error_fn:
             buffer.update_priorities(info.keys, error_fn(experience, loss_info))
         else:
-            buffer.update_priorities(info.keys, training.per_window(errors, experience))
+            buffer.update_priorities(info.keys, trainers.per_window(errors, experience))
         return loss_info
 
     return step

@@ -1,0 +1,93 @@
+"""A released checkpoint opens, whole, and there is a way from each format to the next."""
+
+import json
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.support import buffers, resume
+from tests.support.buffers import add, by_item, numbers
+from tfper._buffer import formats, shard
+
+FIXTURES = buffers.ROOT / "tests" / "fixtures"
+WEIGHTS, KEYS = 7, 8  # Places among the ten lists of a recorded draw.
+
+
+def drawing(recorded_keys):
+    """A release may draw other rows from a seed. So this picks the recorded ones by their keys."""
+
+    def draw(buffer):
+        batch = buffer.sample(256, 3)
+        rows = [batch[1].keys.numpy().tolist().index(key) for key in next(recorded_keys)]
+        return tf.nest.map_structure(lambda x: tf.gather(x, rows), batch)
+
+    return draw
+
+
+@pytest.mark.parametrize("name", ["format1-tf2.15", "format1-tf2.22"])
+def test_released_checkpoints_still_resume(name):
+    restored, checkpoint = resume.build(seed=2, epsilon=0.5)
+    checkpoint.read(f"{FIXTURES}/{name}").assert_consumed()
+    for kind, expected in json.loads((FIXTURES / "format1.json").read_text()).items():
+        buffer = restored[kind]
+        assert buffers.variable(buffer, "seed") == 1
+        for time in range(5, 12):
+            stored = buffer._read(tf.constant([2 * time + 2, 2 * time + 3], tf.int64))
+            np.testing.assert_equal(tf.nest.map_structure(np.array, stored), resume.frames(time))
+
+        record = resume.train(buffer, resume.FUTURE, drawing(iter(expected[KEYS::10])))
+        for place, (got, wanted) in enumerate(zip(record, expected, strict=True)):
+            if place % 10 == WEIGHTS and kind == "variants":  # They depend on the other rows.
+                got = np.divide(got, max(got))
+            np.testing.assert_allclose(got, wanted, rtol=1e-5)
+            assert np.array_equal(np.round(got), np.round(wanted))
+
+
+class Doubling(formats.Upgrade):
+    """A made-up next format, which has one more variable and one more fact."""
+
+    def facts(self, old):
+        return {**old, "colour": "blue"}
+
+    def old_dtypes(self, new):
+        return {name: dtype for name, dtype in new.items() if name != "doubled"}
+
+    def tensors(self, old):
+        return {**old, "doubled": 2 * old["adds"]}
+
+
+@pytest.fixture
+def next_release(monkeypatch, retrace):
+    def start():
+        build = shard.Shard.__init__
+
+        def with_a_variable(self, variables, options):
+            build(self, variables, options)
+            variables.declare("doubled", tf.int64)
+
+        monkeypatch.setattr(shard.Shard, "__init__", with_a_variable)
+        monkeypatch.setattr(formats, "UPGRADES", [*formats.UPGRADES, Doubling])
+        retrace()
+        buffer = numbers(4)
+        buffer._saver._contents.facts["colour"] = "blue"
+        return buffer
+
+    return start
+
+
+def test_a_later_format_takes_the_step_from_this_one(next_release, tmp_path):
+    today = add(numbers(4), [1, 3])
+    old = tf.train.Checkpoint(buffer=today).write(f"{tmp_path}/old")
+    later = tf.train.Checkpoint(buffer=next_release())
+    later.read(old).assert_consumed()
+    assert buffers.variable(later.buffer, "doubled") == 4
+    assert by_item(later.buffer) == {0: 0.25, 1: 0.75}
+
+    # What it then saves is in its own format, which takes no step, and which today's refuses.
+    new = later.write(f"{tmp_path}/new")
+    add(later.buffer, [4], start=2)
+    later.read(new).assert_consumed()
+    assert by_item(later.buffer) == {0: 0.25, 1: 0.75}
+    with pytest.raises(ValueError, match=f"format version is {len(formats.UPGRADES) + 1}"):
+        tf.train.Checkpoint(buffer=today).read(new)

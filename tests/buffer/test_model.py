@@ -1,0 +1,194 @@
+"""Drives the buffer and a float64 model of it through the same random operations."""
+
+import copy
+import math
+
+import hypothesis
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import stateful
+from hypothesis import strategies as st
+
+import tfper
+from tests.support import buffers
+from tests.support.buffers import EPISODIC, FIRST, LAST, MID
+from tests.support.model import Model
+
+QUICK = [
+    {"batch_size": 3, "max_length": 7, "alpha": 1.0, "epsilon": 0.0},
+    {"batch_size": 2, "max_length": 9, "windows": "in_episode", "new_priority": "max_stored"},
+]
+OTHERS = [
+    {"batch_size": 1, "max_length": 1, "windows": "any", "normalize": "buffer"},
+    {
+        "batch_size": 7,
+        "max_length": 5,
+        "windows": "any",
+        "normalize": "buffer",
+        "new_priority": "max_stored",
+        "stratified": False,
+        "epsilon": 0.0,
+    },
+    {"batch_size": 2, "max_length": 7, "prioritization": "rank", "rerank_period": 3},
+    {"batch_size": 1, "max_length": 11, "prioritization": "lap", "min_priority": 0.5, "period": 3},
+    {"batch_size": 2, "max_length": 5, "frame_stack": 3, "period": 2, "normalize": "buffer"},
+]
+LENGTHS = st.runner().flatmap(lambda machine: st.sampled_from(machine.lengths))
+ERRORS = st.sampled_from([0.0, 2.0**-130, -1.0, 2.0**127, math.nan, -math.inf]) | st.floats(
+    2.0**-20, 2.0**20, width=32
+)
+
+
+class Machine(stateful.RuleBasedStateMachine):
+    def __init__(self, buffer, config, folder):
+        super().__init__()
+        self.buffer, self.model, self.folder = buffer, Model(**config), folder
+        self.checkpoint = tf.train.Checkpoint(buffer=buffer)
+        self.checkpoint.read(f"{folder}/empty")
+        self.step_types, self.stacks = [MID] * config["batch_size"], {}
+        self.saved = None
+        # Each length takes seconds to compile, so the variants get fewer.
+        self.lengths = [1, 3] if config.keys() & {"prioritization", "normalize"} else [1, 2, 4]
+
+    def next_frame(self, lane, event):
+        step_type, number = self.step_types[lane], self.model.next_key + lane
+        ends = step_type != LAST and event in ("end", "limit")
+        following = FIRST if step_type == LAST else LAST if ends else MID
+        self.step_types[lane] = FIRST if event == "reset" else following
+        observation = number
+        if size := self.model.frame_stack:
+            earlier = self.stacks.get(lane, list(range(-size, 0)))
+            observation = [number] * size if step_type == FIRST else [*earlier[1:], number]
+            self.stacks[lane] = observation
+        return {
+            "step_type": step_type,
+            "next_step_type": following,
+            "discount": float(not (ends and event == "end")),
+            "observation": observation,
+        }
+
+    @stateful.rule(data=st.data(), count=st.integers(1, 5), own=st.booleans())
+    def add(self, data, count, own):
+        lanes = range(self.model.batch_size)
+        events = st.sampled_from(["go"] * 4 + ["end", "limit", "limit", "reset"])
+        for _ in range(count):
+            rows = [self.next_frame(lane, data.draw(events)) for lane in lanes]
+            priorities = [data.draw(ERRORS) for _ in lanes] if own else None
+            items = {name: [row[name] for row in rows] for name in EPISODIC}
+            self.buffer.add_batch(items, priorities and np.float32(priorities))
+            self.model.add(rows, priorities)
+
+    @stateful.rule(data=st.data(), errors=st.lists(ERRORS, min_size=4, max_size=4))
+    def update(self, data, errors):
+        recent = st.integers(self.model.next_key - len(self.model.frames) - 2, self.model.next_key)
+        keys = [data.draw(recent | st.just(-1)) for _ in errors]
+        self.buffer.update_priorities(keys, np.float32(errors))
+        self.model.update(keys, errors)
+
+    @stateful.rule(num_steps=LENGTHS)
+    def draw(self, num_steps):
+        drawable = bool(self.model.masses(num_steps))
+        assert bool(self.buffer.can_sample(num_steps)) == drawable
+        if len(self.model.lanes[0]) >= num_steps:
+            self.model.num_steps = num_steps
+        if drawable:
+            self.check_draw(*self.buffer.sample(8, num_steps), num_steps)
+        else:
+            with pytest.raises(tf.errors.InvalidArgumentError):
+                self.buffer.sample(8, num_steps)
+
+    @stateful.precondition(
+        lambda self: self.model.num_steps in (2, 3) and self.model.masses(self.model.num_steps)
+    )
+    @stateful.rule()
+    def draw_one(self):
+        num_steps = self.model.num_steps
+        drawn = tf.nest.map_structure(lambda x: x[None], self.buffer.sample(None, num_steps))
+        self.check_draw(*drawn, num_steps, batched=False)
+
+    @stateful.rule(num_steps=LENGTHS)
+    def ask(self, num_steps):
+        assert bool(self.buffer.can_sample(num_steps)) == bool(self.model.masses(num_steps))
+
+    @stateful.rule(alpha=st.sampled_from([0.0, 0.5, 1.0, 2.0]))
+    def set_alpha(self, alpha):
+        self.buffer.set_alpha(alpha)
+        self.model.alpha = alpha
+
+    @stateful.precondition(lambda self: self.model.prioritization == "rank")
+    @stateful.rule()
+    def rerank(self):
+        self.buffer.rerank()
+        self.model.rerank()
+
+    @stateful.precondition(lambda self: self.model.adds > self.model.max_length)
+    @stateful.rule()
+    def clear(self):
+        self.buffer.clear()
+        self.model.clear()
+
+    @stateful.rule()
+    def save_or_restore(self):
+        if self.saved is None:
+            self.checkpoint.write(f"{self.folder}/saved")
+            self.saved = copy.deepcopy((self.model, self.step_types, self.stacks))
+        else:
+            self.checkpoint.read(f"{self.folder}/saved").assert_consumed()
+            (self.model, self.step_types, self.stacks), self.saved = self.saved, None
+
+    @stateful.invariant()
+    def agrees(self):
+        model, frames = self.model, self.model.frames
+        masses = model.masses(model.num_steps)
+        by_slot = np.zeros(model.batch_size * model.max_length)
+        for key, mass in masses.items():
+            lane = key % model.batch_size
+            by_slot[frames[key].id % model.max_length * model.batch_size + lane] = mass
+        np.testing.assert_allclose(buffers.leaves(self.buffer), by_slot, rtol=1e-5)
+
+        keys = np.arange(-len(by_slot) - 1, 1) + model.next_key
+        expected = [frames[key].priority if key in frames else 0 for key in keys]
+        assert buffers.same_bits(self.buffer.priorities(keys), np.float32(expected))
+        stored = {n: v.numpy().tolist() for n, v in self.buffer._read(tf.constant(keys)).items()}
+        for i, key in enumerate(keys):
+            assert key not in frames or frames[key].fields == {n: v[i] for n, v in stored.items()}
+
+        stats = self.buffer.stats()
+        assert (stats.frames, stats.drawable_windows) == (len(frames), len(masses))
+        assert stats.stale_updates == model.stale
+        assert (stats.nonfinite_updates, stats.capped_updates) == (model.nonfinite, model.capped)
+        assert float(stats.total_mass) == pytest.approx(sum(masses.values()), rel=1e-5, abs=0)
+        if masses:
+            self.check_draw(*self.buffer.sample(8, model.num_steps), model.num_steps)
+
+    def check_draw(self, items, info, num_steps, batched=True):
+        keys, allowed = info.keys.numpy().tolist(), self.model.allowed(num_steps)
+        probabilities = self.model.probabilities(num_steps)
+        np.testing.assert_allclose(info.probabilities, [probabilities[k] for k in keys], rtol=1e-5)
+        weights = self.model.weights(keys, num_steps, batched)
+        np.testing.assert_allclose(info.weights, weights, rtol=1e-4, atol=1e-37)
+        assert info.ids.numpy().tolist() == [[frame.id for frame in allowed[k]] for k in keys]
+        for name, values in items.items():
+            assert values.numpy().tolist() == [[f.fields[name] for f in allowed[k]] for k in keys]
+
+
+@pytest.mark.parametrize(
+    "config",
+    QUICK + [pytest.param(c, marks=pytest.mark.slow) for c in OTHERS],
+    ids=lambda c: "-".join(map(str, c.values())),
+)
+def test_buffer_agrees_with_model(config, tmp_path):
+    stack = [config["frame_stack"]] if "frame_stack" in config else []
+    spec = {**EPISODIC, "observation": tf.TensorSpec(stack, tf.int64)}
+    buffer = tfper.PrioritizedReplay(spec, seed=0, **config)
+    tf.train.Checkpoint(buffer=buffer).write(f"{tmp_path}/empty")
+    settings = hypothesis.settings(
+        max_examples=16,
+        stateful_step_count=40,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    stateful.run_state_machine_as_test(lambda: Machine(buffer, config, tmp_path), settings=settings)

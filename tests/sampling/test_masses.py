@@ -1,0 +1,67 @@
+import inspect
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.support.buffers import add, by_item, numbers
+from tfper._sampling import masses
+from tfper._xla import ops
+from tfper._xla.variables import Lifetime
+
+
+def shares(*masses):
+    return pytest.approx(dict(enumerate(np.divide(masses, sum(masses)))))
+
+
+def test_ranks_are_exact_after_a_sort_and_looked_up_until_the_next(mode):
+    buffer = add(numbers(8, mode, prioritization="rank", rerank_period=2), [5, 9, 5, 0])
+    assert by_item(buffer) == shares(1, 1, 1, 1)
+    buffer.rerank()
+    assert by_item(buffer) == shares(1 / 2, 1, 1 / 2, 1 / 4)
+    buffer.update_priorities(np.int64([3]), np.float32([7]))
+    assert by_item(buffer) == shares(1 / 2, 1, 1 / 2, 1 / 2)
+    buffer.update_priorities(np.int64([1]), np.float32([1]))
+    assert by_item(buffer) == shares(1 / 2, 1 / 4, 1 / 2, 1)
+
+
+def test_loss_adjusted_priorities_have_a_floor_and_no_weights():
+    buffer = add(numbers(4, prioritization="lap", alpha=0.5), [0, 0.5, 4])
+    assert by_item(buffer) == shares(1, 1, 2)
+    assert by_item(buffer, "weights") == {0: 1, 1: 1, 2: 1}
+
+
+class Clipped(masses.MassRule):
+    """Mass is the priority, up to the mean that the priorities had at every second update."""
+
+    def __init__(self, variables, options):
+        super().__init__(variables, options)
+        self._limit = variables.declare("limit", tf.float32, (), self.cap, Lifetime.CLEARED)
+        self._updates = variables.declare("updates", tf.int64, lifetime=Lifetime.CLEARED)
+
+    def mass(self, priorities):
+        return tf.minimum(tf.bitcast(priorities, tf.float32), self._limit.read())
+
+    def after_update(self, refit):
+        self._updates.add(1)
+        ops.repeat_while(lambda: self._updates.read() >= 2, refit)
+
+    def fit(self, priorities):
+        self._limit.assign(tf.reduce_mean(tf.bitcast(priorities, tf.float32)))
+        self._updates.assign(0)
+
+
+def test_a_new_rule_with_state_is_one_class_and_one_name(mode, monkeypatch, tmp_path):
+    assert len(inspect.getsourcelines(Clipped)[0]) < 30
+    monkeypatch.setitem(masses.RULES, "clipped", Clipped)
+    buffer, twin = (numbers(3, mode, prioritization="clipped") for _ in range(2))
+    add(buffer, [1, 1, 1]).update_priorities(np.int64([1]), np.float32([2]))
+    assert by_item(buffer) == shares(1, 2, 1)
+    buffer.update_priorities(np.int64([2]), np.float32([9]))
+    assert by_item(buffer) == shares(1, 2, 4)
+
+    path = tf.train.Checkpoint(buffer=getattr(buffer, "target", buffer)).write(f"{tmp_path}/saved")
+    tf.train.Checkpoint(buffer=getattr(twin, "target", twin)).read(path).assert_consumed()
+    assert by_item(twin) == shares(1, 2, 4)
+    twin.clear()
+    assert by_item(add(twin, [1, 2, 9])) == shares(1, 2, 9)

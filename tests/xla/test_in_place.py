@@ -1,0 +1,127 @@
+"""No order of operations has XLA copy, or otherwise produce, anything of the buffer's size."""
+
+import itertools
+import sys
+
+import pytest
+import tensorflow as tf
+
+import tfper
+from devices import hlo
+from tests.support import buffers
+from tfper._xla import arrays
+
+CAPACITY = 2**19
+LARGE = CAPACITY // 4
+VARIANTS = {"normalize": "buffer", "new_priority": "max_stored", "frame_stack": 2, "period": 2}
+
+
+def optimized_hlo(program, *arguments):
+    function = tf.function(program, jit_compile=True, autograph=False)
+    return function.experimental_get_compiler_ir(*arguments)(stage="optimized_hlo")
+
+
+def work_in(order, environments=4, count=8, num_steps=2, looped=False, width=2, **options):
+    """Operations get their inputs from outside, so only the buffer can be ordering them."""
+    spec = {**buffers.EPISODIC, "observation": tf.TensorSpec([width])}
+    buffer = tfper.PrioritizedReplay(spec, environments, CAPACITY // environments, **options)
+
+    def run(items, keys, errors):
+        operations = {
+            "a": lambda: buffer.add_batch(items),
+            "s": lambda: buffer.sample(count, num_steps),
+            "u": lambda: buffer.update_priorities(keys, errors),
+            "r": lambda: (buffer.priorities(keys), buffer.can_sample(3), buffer.stats()),
+        }
+        return tf.nest.flatten([operations[letter]() for letter in order])
+
+    def run_in_loop(*inputs):
+        def turn(i, total):
+            return i + 1, total + sum(tf.reduce_sum(tf.cast(x, tf.float32)) for x in run(*inputs))
+
+        return tf.while_loop(lambda i, _: i < 100, turn, (0, 0.0))
+
+    items = {name: tf.zeros([environments, *s.shape], s.dtype) for name, s in spec.items()}
+    inputs = items, tf.zeros([count], tf.int64), tf.zeros([count])
+    return hlo.whole_array_work(optimized_hlo(run_in_loop if looped else run, *inputs), LARGE)
+
+
+EVERY_PAIR = "aassuuausa"
+
+
+@pytest.mark.parametrize("order", ["a", "s", "u", EVERY_PAIR, "rarur"])
+def test_every_order(order):
+    assert work_in(order) == []
+
+
+def test_the_long_order_has_every_pair():
+    assert set(itertools.pairwise(EVERY_PAIR)) == set(itertools.product("asu", repeat=2))
+
+
+@pytest.mark.parametrize("order", ["asu", "usa"])
+def test_in_a_loop(order):
+    assert work_in(order, looped=True) == []
+
+
+@pytest.mark.parametrize("width", [2, 128])
+def test_single_rows(width):
+    """XLA turns a gather or scatter of one row into a slice, which it treats in other ways."""
+    assert work_in("asuasa", environments=1, count=1, num_steps=1, width=width) == []
+
+
+def test_batches_that_are_shared_among_threads():
+    assert work_in("sausu", environments=128, count=4096, num_steps=4) == []
+
+
+@pytest.mark.parametrize("options", [VARIANTS, {"prioritization": "rank"}])
+def test_variants(options):
+    assert work_in("sausua", **options) == []
+
+
+def test_trees():
+    tree = tfper.SumTree(CAPACITY)
+
+    def program(indices, values):
+        reads = tree.get(indices), tree.reduce(), tree.find(values), tree.sample(3, (0, 1))
+        tree.update(indices, values)
+        return reads, tree.get(indices)
+
+    assert hlo.whole_array_work(optimized_hlo(program, tf.range(1), tf.ones(1)), LARGE) == []
+
+
+def test_without_the_fence_there_is_a_copy(monkeypatch, retrace):
+    monkeypatch.setattr(arrays.Array, "_hold_back_writes", lambda *_: None)
+    assert any(work.startswith("copy") for work in work_in("sa"))
+
+
+@pytest.mark.parametrize("caller", ["eager", "graph", "dataset"])
+def test_every_caller_gets_the_compiled_program(caller):
+    """XLA's barrier op has no other kernel, so these calls could not run any other way."""
+    buffer = buffers.add(buffers.numbers(8), [1])
+    if caller == "dataset":
+        (item,) = tf.data.Dataset.range(1).map(lambda _: buffer.sample(None)[0])
+    else:
+        item, _ = buffers.InMode(caller, buffer).sample(None)
+    assert item == 0
+    for trace in buffers.traces(buffer):
+        assert trace.function_def.attr["_XlaMustCompile"].b
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.slow
+def test_memory_never_holds_a_second_copy():
+    script = """
+import re, numpy as np, tensorflow as tf, tfper
+def peak_after_cycles(length):
+    buffer = tfper.PrioritizedReplay(tf.TensorSpec([84, 84, 4], tf.uint8), 1, length)
+    def cycle():
+        buffer.add_batch(np.ones((1, 84, 84, 4), np.uint8))
+        _, info = buffer.sample(4)
+        buffer.update_priorities(info.keys, info.weights)
+    cycle(), tf.function(cycle)()
+    # getrusage would report the peak of the parent process.
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+before = peak_after_cycles(8)
+print((peak_after_cycles(2**15) - before) / (2**15 * 84 * 84 * 4))
+"""
+    assert 0.5 < float(buffers.python("-c", script).split()[-1]) < 1.25

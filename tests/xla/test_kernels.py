@@ -1,0 +1,33 @@
+import re
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.support import buffers
+from tfper._xla import kernels
+
+
+def history(rows):
+    """Returns what a cycle draws, and how many merged kernels XLA made of it."""
+    buffer = buffers.numbers(2**12, environments=rows)
+
+    @tf.function(jit_compile=True, autograph=False)
+    def cycle():
+        buffer.add_batch(np.arange(rows), np.arange(rows))
+        return buffer.sample(rows)[1]
+
+    text = cycle.experimental_get_compiler_ir()(stage="optimized_hlo")
+    return cycle(), len(re.findall(r" call\(%indexed_case.*xla_cpu_small_call", text))
+
+
+def test_merged_kernels_draw_what_separate_ones_draw(monkeypatch, retrace):
+    rows = kernels.MAX_ROWS
+    merged, count = history(rows)
+    monkeypatch.setattr(kernels, "MAX_ROWS", 0)
+    retrace()
+    separate, none = history(rows)
+    assert none == 0
+    assert count == 2 or not tf.__version__.startswith("2.22.")
+    assert buffers.same_bits(merged.keys, separate.keys)
+    assert merged.weights.numpy() == pytest.approx(separate.weights.numpy(), rel=1e-5)

@@ -1,0 +1,119 @@
+"""What would go wrong on a GPU or TPU, but shows neither on a CPU nor in a compiler's output."""
+
+import contextlib
+
+import pytest
+import tensorflow as tf
+from tensorflow.python.framework import kernels
+
+import tfper
+from tests.support import buffers
+from tfper._xla import ops, variables
+
+SPEC = {
+    **buffers.EPISODIC,
+    "observation": tf.TensorSpec([512, 2], tf.uint8),
+    "half": tf.TensorSpec([512], tf.float16),
+    "action": tf.TensorSpec([], tf.int32),
+}
+OPTIONS = {"normalize": "buffer", "new_priority": "max_stored", "frame_stack": 2, "period": 2}
+
+
+@pytest.fixture(scope="module")
+def buffer():
+    return tfper.PrioritizedReplay(SPEC, 2, 40, prioritization="rank", **OPTIONS)
+
+
+@pytest.fixture(scope="module")
+def nodes(buffer):
+    """Every op of every program."""
+    tree = tfper.SumTree(9)
+
+    @tf.function(autograph=False)
+    def everything():
+        buffer.add_batch(
+            {name: tf.zeros([2, *s.shape], s.dtype) for name, s in SPEC.items()}, [1, 2]
+        )
+        _, info = buffer.sample(4, 2)
+        buffer.update_priorities(info.keys, buffer.priorities(info.keys))
+        buffer.can_sample(3), buffer.set_alpha(1), buffer.rerank(), buffer.stats(), buffer.clear()
+        tree.update([0], [1]), tree.find([0.5]), tree.sample(2, (0, 1)), tree.reduce(1, 5)
+
+    graph = everything.get_concrete_function().graph.as_graph_def()
+    return [node for function in graph.library.function for node in function.node_def]
+
+
+def has_kernel(op, device, types):
+    def fits(kernel):
+        allowed = {c.name: c.allowed_values.list.type for c in kernel.constraint}
+        return all(t in allowed[name] for name, t in types.items() if name in allowed)
+
+    registered = kernels.get_registered_kernels_for_op(op).kernel
+    devices = (device, "DEFAULT") if device == "GPU" else (device,)
+    return any(kernel.device_type in devices and fits(kernel) for kernel in registered)
+
+
+def without_kernel(nodes, device):
+    return {
+        node.op
+        for node in nodes
+        if not has_kernel(node.op, device, {n: a.type for n, a in node.attr.items() if a.type})
+    }
+
+
+def test_variables_live_on_the_device(buffer):
+    """TensorFlow keeps int32 on the host, and a TPU splits a large 64-bit array on every call."""
+    for variable in buffer.variables:
+        assert variable.dtype != tf.int32
+        assert variable.dtype.size <= 4 or variable.shape.num_elements() <= 3
+
+
+@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="This build has no GPU kernels.")
+def test_variables_can_be_made_and_saved_on_a_gpu(buffer):
+    with tf.Graph().as_default() as graph:
+        for dtype in {variable.dtype for variable in buffer.variables}:
+            tf.Variable(variables.Cell("any", dtype, (2**20,), 0, None).filled()).read_value()
+    assert without_kernel(graph.as_graph_def().node, "GPU") == set()
+    assert not has_kernel("Fill", "GPU", {"T": tf.string.as_datatype_enum})
+
+
+@pytest.mark.parametrize("device", ["XLA_GPU_JIT", "XLA_TPU_JIT"])
+def test_every_op_has_a_kernel(nodes, device):
+    # The first compilation registers XLA's kernels. In tensorflow-tpu it then fails on a CPU.
+    with contextlib.suppress(tf.errors.NotFoundError):
+        buffers.numbers(1).num_frames()
+    if not has_kernel("AddV2", device, {}):
+        pytest.skip(f"This build has no {device} kernels.")
+    assert without_kernel(nodes, device) == set()
+
+
+def test_nothing_runs_in_reduced_precision_or_draws_in_its_own_way(nodes):
+    used = {node.op for node in nodes}
+    assert not [
+        op
+        for op in used
+        if any(word in op for word in ("MatMul", "Einsum", "Conv", "Dot", "Cumsum"))
+    ]
+    assert {op for op in used if "Random" in op} == {"StatelessRandomUniformFullIntV2"}
+
+
+def test_the_order_within_a_scatter_does_not_matter(monkeypatch, retrace):
+    """A GPU lets any of several rows with one index win. Reversing them stands in for that."""
+
+    def history():
+        buffer = buffers.numbers(700, environments=8, normalize="buffer", new_priority="max_stored")
+        tree = tfper.MinTree(5000)
+        for time in range(3):
+            buffer.add_batch(list(range(8)))
+            buffer.update_priorities(
+                [3, 3, 4, 3, 5, 5, -1, 99], [1, 7, 2, 3, time, float("nan"), 9, 9]
+            )
+            tree.update([3, 3, 4, 3], [1, 7, time, 3])
+        return buffers.state(buffer), tree.get([3, 4]).numpy().tolist(), float(tree.reduce())
+
+    forwards, scatter = history(), ops.scatter
+    monkeypatch.setattr(
+        ops, "scatter", lambda a, i, rows, *op: scatter(a, i[::-1], rows[::-1], *op)
+    )
+    retrace()
+    assert history() == forwards

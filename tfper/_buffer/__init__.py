@@ -1,0 +1,1 @@
+"""The buffer, put together from the parts in the other folders."""

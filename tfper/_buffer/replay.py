@@ -1,0 +1,257 @@
+"""`PrioritizedReplay`: checks each call, and runs it on the right shards."""
+
+import contextlib
+from typing import Any
+
+import tensorflow as tf
+
+from tfper._buffer import stats
+from tfper._buffer.contents import BufferContents
+from tfper._buffer.shard import Shard
+from tfper._inputs import checks
+from tfper._inputs.beta import Beta
+from tfper._inputs.fields import Fields
+from tfper._inputs.options import Options
+from tfper._sampling import draws, episodes
+from tfper._sampling.draws import Batch, Cause, Draw, SampleInfo
+from tfper._state import checkpoint, replicas
+
+do_not_convert = tf.autograph.experimental.do_not_convert
+
+
+class PrioritizedReplay(checkpoint.Checkpointed):
+    """A prioritized replay buffer whose every operation is one XLA program.
+
+    It holds the latest `max_length` frames of each of `batch_size` environments. A draw returns
+    windows of consecutive frames, each with a probability that grows with its first frame's
+    priority. Built inside `strategy.scope()`, it is one such shard for each replica.
+    """
+
+    def __init__(
+        self,
+        data_spec: Any,
+        batch_size: int,
+        max_length: int = 1000,
+        *,
+        alpha: float = 0.6,
+        beta: Any = 0.4,
+        epsilon: float = 1e-6,
+        seed: Any = None,
+        windows: str | None = None,
+        normalize: str = "batch",
+        new_priority: str = "max_seen",
+        stratified: bool = True,
+        prioritization: str = "proportional",
+        rerank_period: int | None = None,
+        min_priority: float = 1.0,
+        period: int = 1,
+        frame_stack: int | None = None,
+    ) -> None:
+        """Allocates the buffer on the current device.
+
+        Args:
+          data_spec: A nest of `tf.TensorSpec`s that describes one frame.
+          batch_size: The number of environments.
+          max_length: The number of frames kept for each environment.
+          alpha: The exponent of the priorities. With 0, draws are uniform.
+          beta: The exponent of the weights: a number, a variable, or a callable that returns one.
+          epsilon: Added to each priority, so that a window with no error can still be drawn.
+          seed: Fixes the draws. With None they follow `tf.random.set_seed`.
+          windows: Which windows near an episode's end are drawn: "n_step", "in_episode" or "any".
+            None means "n_step" if the spec has the fields of a `Trajectory`, and otherwise "any".
+          normalize: Weights are divided by the largest in the "batch" or in the whole "buffer".
+          new_priority: New frames get the largest priority yet seen ("max_seen"), or the largest
+            now stored ("max_stored").
+          stratified: Whether each row of a batch comes from its own equal part of the mass.
+          prioritization: "proportional", "rank" or "lap" (loss-adjusted).
+          rerank_period: For "rank", the number of calls of `update_priorities` between sorts. None
+            means one for every 256 frames of capacity.
+          min_priority: For "lap", the priority below which all are equal.
+          period: Only every `period`-th frame of an environment starts a window.
+          frame_stack: How many of the latest images the last axis of `observation` holds. Each
+            image is then stored once.
+        """
+        tf.Module.__init__(self)
+        self._fields = Fields(data_spec)
+        self._options = Options(
+            fields=self._fields,
+            batch_size=batch_size,
+            max_length=max_length,
+            alpha=alpha,
+            epsilon=epsilon,
+            seed=seed,
+            windows=windows,
+            normalize=normalize,
+            new_priority=new_priority,
+            stratified=stratified,
+            prioritization=prioritization,
+            rerank_period=rerank_period,
+            min_priority=min_priority,
+            period=period,
+            frame_stack=frame_stack,
+        )
+        self._beta = Beta(beta)
+        self._placement = replicas.place(lambda variables: Shard(variables, self._options))
+        self._keep_in_checkpoints(BufferContents(self._placement))
+
+    @property
+    def variables(self) -> Any:
+        return tuple(self._placement.variables.values())
+
+    @do_not_convert
+    def add_batch(self, items: Any, priorities: Any = None) -> tuple[()]:
+        """Adds one frame for each environment, over the oldest ones once the buffer is full.
+
+        Outside `strategy.run`, a sharded buffer takes `batch_size` environments per local replica.
+
+        Args:
+          items: A nest like `data_spec`, with a leading axis of `batch_size`.
+          priorities: `[batch_size]` errors. Without them, or for one that is not finite, the frame
+            gets the priority that `new_priority` selects.
+
+        Returns:
+          `()`, which every TF-Agents driver accepts from an observer.
+        """
+        count = self._options.batch_size * self._placement.reach
+        values = self._fields.flatten(items, count)
+        if priorities is not None:
+            priorities = checks.reals("priorities", priorities)
+            rows = tf.zeros([count])
+            priorities = checks.one_for_each("priorities", priorities, "environments", rows)
+        with self._require_storable(values):
+            self._placement.run_each(Shard.add, {"values": values, "priorities": priorities})
+        return ()
+
+    @do_not_convert
+    def sample(
+        self, sample_batch_size: Any, num_steps: int | None = None
+    ) -> tuple[Any, SampleInfo]:
+        """Draws windows of consecutive frames, with replacement.
+
+        Args:
+          sample_batch_size: The number of windows, or None for one without a batch axis.
+          num_steps: The frames in a window, or None for one without a time axis. A change from the
+            last draw's value costs a pass over the stored priorities.
+
+        Returns:
+          Items shaped `[sample_batch_size, num_steps, ...]`, and their `SampleInfo`.
+
+        Raises:
+          InvalidArgumentError: If there is nothing to draw. XLA cannot raise, and returns masked
+            rows instead: zeros, with weight 0 and key -1.
+        """
+        self._placement.require_one_shard("sample")
+        num_steps = None if num_steps is None else self._check_num_steps(num_steps)
+        count = sample_batch_size
+        if count is not None:
+            count = checks.count("sample_batch_size", count)
+        batch = self._placement.run_jointly(
+            Shard.draw,
+            {"count": count, "num_steps": num_steps},
+            Draw.weigh,
+            beta=self._beta.current() if self._placement.owner.sampler.mass_rule.weighted else 0.0,
+            undivided=count is None and self._options.normalize == "batch",
+        )
+        self._report_masked(batch, num_steps or 1)
+        return self._fields.pack(batch.values), batch.info
+
+    @do_not_convert
+    def update_priorities(self, keys: Any, errors: Any) -> tuple[()]:
+        """Sets the priorities of `keys` to the absolute values of `errors`.
+
+        Of duplicate keys the largest finite error wins. A key whose frame is gone, and an error
+        that is not finite, change nothing and are counted in `stats`.
+        """
+        self._placement.require_one_shard("update_priorities")
+        keys = checks.integers("keys", keys)
+        errors = checks.one_for_each("errors", checks.reals("errors", errors), "keys", keys)
+        self._placement.run(Shard.update, keys=checks.vector(keys), errors=errors)
+        return ()
+
+    @do_not_convert
+    def priorities(self, keys: Any) -> tf.Tensor:
+        """Returns the stored absolute errors of `keys`, and 0 for a key whose frame is gone."""
+        self._placement.require_one_shard("priorities")
+        keys = checks.integers("keys", keys)
+        priorities = self._placement.run(Shard.priorities, keys=checks.vector(keys))
+        return checks.shaped_like(priorities, keys)
+
+    @do_not_convert
+    def can_sample(self, num_steps: int | None = None) -> tf.Tensor:
+        """Returns whether a window of `num_steps` can be drawn, on any replica."""
+        num_steps = 1 if num_steps is None else self._check_num_steps(num_steps)
+        return self._placement.run_jointly(Shard.can_sample, {"num_steps": num_steps}, _any_shard)
+
+    @do_not_convert
+    def num_frames(self) -> tf.Tensor:
+        """Returns the number of stored frames, as int64."""
+        return tf.add_n(self._placement.run_each(Shard.num_frames))
+
+    @do_not_convert
+    def clear(self) -> tuple[()]:
+        """Forgets all frames and their priorities. Their keys stay dead."""
+        self._placement.run_each(Shard.clear)
+        return ()
+
+    @do_not_convert
+    def set_alpha(self, alpha: Any) -> tuple[()]:
+        """Changes `alpha` for all frames, in a pass over the stored priorities."""
+        if not tf.is_tensor(checks.static(alpha)):
+            alpha = checks.non_negative("alpha", alpha)
+        alpha = tf.reshape(tf.cast(alpha, tf.float32), [])
+        valid = (alpha >= 0) & tf.math.is_finite(alpha)
+        with checks.require(valid, "alpha must be finite and at least 0."):
+            self._placement.run_each(Shard.set_alpha, alpha=alpha)
+        return ()
+
+    @do_not_convert
+    def rerank(self) -> tuple[()]:
+        """Sorts the priorities, which makes the ranks of `prioritization="rank"` exact."""
+        if self._options.prioritization != "rank":
+            raise ValueError('rerank needs a buffer with prioritization="rank".')
+        self._placement.run_each(Shard.refit)
+        return ()
+
+    @do_not_convert
+    def stats(self) -> stats.ReplayStats:
+        """Returns figures on the buffer's health, from a pass over the stored priorities."""
+        return stats.merge(self._placement.run_each(Shard.stats))
+
+    # A subclass builds on the public methods and on these.
+
+    def _stored(self, method: str) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the keys and ids of all frames, as `[environments, frames]`, oldest first."""
+        self._placement.require_one_shard(method)
+        return self._placement.owner.writer.ring(self._placement.run(Shard.counters)).stored()
+
+    def _read(self, keys: tf.Tensor) -> Any:
+        """Returns the frames of live keys."""
+        return self._fields.pack(self._placement.run(Shard.frames, keys=keys))
+
+    def _require_storable(self, values: list[tf.Tensor]) -> contextlib.AbstractContextManager:
+        if not (demand := self._placement.owner.storage.demand):
+            return contextlib.nullcontext()
+        answers = self._placement.run_each(Shard.can_store, {"values": values})
+        return checks.require(tf.reduce_all(answers), demand)
+
+    def _check_num_steps(self, num_steps: Any) -> int:
+        num_steps = checks.positive_int("num_steps", num_steps)
+        if self._options.windows != "any" and num_steps > episodes.MAX_STEPS:
+            raise ValueError(f'num_steps above {episodes.MAX_STEPS} needs windows="any".')
+        return num_steps
+
+    def _report_masked(self, batch: Batch, num_steps: int) -> None:
+        """Raises if no shard could draw. Where that is impossible, or others could, it counts."""
+        if tf.executing_eagerly() and not int(batch.cause):
+            return
+        with contextlib.ExitStack() as passed:
+            for known in list(Cause)[1:]:
+                message = draws.explain(known, num_steps, self._options.max_length)
+                passed.enter_context(checks.require(batch.cause != known, message))
+            masked = tf.where(batch.cause == Cause.NONE, 0, tf.size(batch.info.keys))
+            counter = self._placement.variables[self._placement.owner.masked_rows.name]
+            counter.assign_add(tf.cast(masked, tf.int64))
+
+
+def _any_shard(_: tuple[()], summaries: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_any(summaries > 0)

@@ -1,0 +1,171 @@
+"""One device's part of a buffer. Each public method is the body of one XLA program."""
+
+import tensorflow as tf
+
+from tfper._buffer.stats import ReplayStats
+from tfper._inputs.options import Options
+from tfper._sampling.draws import Cause, Draw
+from tfper._sampling.sampler import Sampler
+from tfper._storage.stacks import Stacks
+from tfper._storage.storage import Storage
+from tfper._storage.tables import Tables
+from tfper._writing.ring import NO_KEY, Ring
+from tfper._writing.writers import LockstepWriter
+from tfper._xla import kernels
+from tfper._xla.arrays import Rows
+from tfper._xla.variables import Lifetime, Variables
+
+
+class Shard:
+    """A writer, a storage and a sampler. Its arguments have been checked."""
+
+    def __init__(self, variables: Variables, options: Options) -> None:
+        self.variables, self.options = variables, options
+        self.kind: object = options, variables.on_cpu
+        self.writer = LockstepWriter(variables, options)
+        self.storage: Storage = (
+            Stacks(variables, options)
+            if options.frame_stack
+            else Tables(variables, "frames", options.fields.specs, options.capacity)
+        )
+        self.sampler = Sampler(variables, options)
+        self._seed = variables.declare("seed", tf.int64, initial=options.seed)
+        self._draws = variables.declare("draws", tf.int64)
+        self.masked_rows = variables.declare("masked_rows", tf.int64)
+
+    def add(self, values: list[tf.Tensor], priorities: tf.Tensor | None) -> None:
+        plan = self.writer.plan()
+        self.storage.add(plan, values)
+        self.sampler.add(plan, values, priorities)
+        self.writer.commit(plan)
+
+    def can_store(self, values: list[tf.Tensor]) -> tf.Tensor:
+        return self.storage.meets_demand(self.writer.plan(), values)
+
+    def draw(
+        self, replica: tf.Tensor, count: int | tf.Tensor | None, num_steps: int | None
+    ) -> tuple[Draw, tf.Tensor]:
+        """Returns `count` windows, and their summary. A size of None leaves that axis out."""
+        ring, steps = self.writer.ring(), num_steps or 1
+        self.sampler.set_num_steps(ring, min(steps, ring.length), ring.longest >= steps)
+        slots, draw = kernels.merged(
+            self.variables,
+            1 if count is None else count,
+            lambda: self._choose(ring, replica, count, num_steps),
+        )
+        values = self._read(ring, slots, draw.cause == Cause.NONE)
+        return draw._replace(values=values), draw.summary()
+
+    def update(self, keys: tf.Tensor, errors: tf.Tensor) -> None:
+        self.sampler.update(self.writer.ring(), keys, errors)
+
+    def frames(self, keys: tf.Tensor) -> list[tf.Tensor]:
+        """Returns the fields of live keys."""
+        ring = self.writer.ring()
+        return self._read(ring, ring.locate(keys)[0], tf.constant(True))
+
+    def priorities(self, keys: tf.Tensor) -> tf.Tensor:
+        slots, live = self.writer.ring().locate(keys)
+        return tf.bitcast(tf.where(live, self.sampler.priorities.read(slots), 0), tf.float32)
+
+    def can_sample(self, replica: tf.Tensor, num_steps: int) -> tuple[tuple[()], tf.Tensor]:
+        """Returns nothing of its own, and as its summary 1 if it has a window to draw."""
+        ring = self.writer.ring()
+        if num_steps > ring.length:
+            return (), tf.zeros([1])
+        can = (ring.longest >= num_steps) & self.sampler.has_mass(ring, num_steps)
+        return (), tf.cast([can], tf.float32)
+
+    def num_frames(self) -> tf.Tensor:
+        return tf.cast(self.writer.ring().size, tf.int64)
+
+    def counters(self) -> tuple[tf.Tensor, tf.Tensor]:
+        return self.writer.counters()
+
+    def set_alpha(self, alpha: tf.Tensor) -> None:
+        cell, valid = self.sampler.mass_rule.alpha, (alpha >= 0) & tf.math.is_finite(alpha)
+        cell.assign(tf.where(valid, tf.abs(alpha), cell.read()))
+        self.sampler.rebuild(self.writer.ring())
+
+    def refit(self) -> None:
+        self.sampler.refit(self.writer.ring())
+
+    def clear(self) -> None:
+        self.writer.retire_keys()
+        self.variables.reset(Lifetime.CLEARED, Lifetime.DERIVED)
+
+    def snapshot(self, names: list[str]) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+        """Returns a number that every add raises, and copies of some variables."""
+        return self.writer.ring().next_key, {n: self.variables.cells[n].read() for n in names}
+
+    def derive(self) -> None:
+        """Recomputes all that a checkpoint leaves out."""
+        self.variables.reset(Lifetime.DERIVED)
+        self.sampler.rebuild(self.writer.ring())
+
+    def stats(self) -> ReplayStats:
+        ring, sampler = self.writer.ring(), self.sampler
+        total = sampler.nodes.root()
+
+        def tally(slots: Rows, sums: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+            drawable, squares, largest = sums
+            leaves = tf.where(slots.used, sampler.nodes.leaves(slots.indices), 0.0)
+            priorities = sampler.priorities.read(slots.indices)
+            return (
+                drawable + slots.count(leaves > 0),
+                squares + tf.reduce_sum(tf.where(leaves > 0, tf.square(leaves / total), 0.0)),
+                tf.maximum(
+                    largest, tf.reduce_max(tf.where(ring.holds(slots.indices), priorities, 0))
+                ),
+            )
+
+        drawable, squares, largest = ring.fold(tally, (0, 0.0, tf.zeros([], tf.uint32)))
+        stale, nonfinite, capped = tf.unstack(sampler.priorities.irregular.read())
+        return ReplayStats(
+            frames=self.num_frames(),
+            drawable_windows=tf.cast(drawable, tf.int64),
+            total_mass=total,
+            max_priority=tf.bitcast(largest, tf.float32),
+            effective_sample_size=tf.math.reciprocal_no_nan(squares),
+            stale_updates=stale,
+            nonfinite_updates=nonfinite,
+            capped_updates=capped,
+            masked_rows=self.masked_rows.read(),
+            broken_stacks=self.storage.num_broken(),
+            bytes_held=tf.constant(self.variables.num_bytes, tf.int64),
+        )
+
+    def _choose(
+        self, ring: Ring, replica: tf.Tensor, count: int | tf.Tensor | None, num_steps: int | None
+    ) -> tuple[tf.Tensor, Draw]:
+        """Returns the slots of all frames in the windows that it draws."""
+        enough = ring.longest >= (num_steps or 1)
+        counter = tf.stack([self._draws.read(), tf.cast(replica, tf.int64)])
+        slots, mass, total = self.sampler.draw(
+            self._seed.read(), counter, 1 if count is None else count
+        )
+        drawn = enough & (total > 0)
+        self._draws.add(drawn)
+
+        rows = [] if count is None else [count]
+        slots, mass = tf.reshape(slots, rows), tf.reshape(mass, rows)
+        starts, steps = (slots, 0) if num_steps is None else (slots[..., None], tf.range(num_steps))
+        num_allowed = self.sampler.num_allowed.read()
+        cause = tf.where(num_allowed > 0, Cause.ALL_ZERO, Cause.RULED_OUT)
+        cause = tf.where(enough, cause, tf.where(ring.longest > 0, Cause.TOO_FEW, Cause.EMPTY))
+        return ring.later(starts, steps), Draw(
+            values=[],
+            ids=tf.where(drawn, ring.ids(starts) + tf.cast(steps, tf.int64), -1),
+            keys=tf.where(drawn, ring.keys(slots), NO_KEY),
+            cause=tf.where(drawn, Cause.NONE, cause),
+            shares=mass / total,
+            log_shares=tf.math.log(mass) - tf.math.log(total),
+            least_log_share=tf.math.log(self.sampler.least_mass(mass)) - tf.math.log(total),
+            num_windows=tf.cast(num_allowed, tf.float32),
+        )
+
+    def _read(self, ring: Ring, slots: tf.Tensor, valid: tf.Tensor) -> list[tf.Tensor]:
+        values = self.storage.read(ring, tf.reshape(slots, [-1]), valid)
+        outer = [size or tf.shape(slots)[axis] for axis, size in enumerate(slots.shape)]
+        specs = self.options.fields.specs
+        return [tf.reshape(v, [*outer, *spec.shape]) for v, spec in zip(values, specs, strict=True)]

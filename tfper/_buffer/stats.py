@@ -1,0 +1,57 @@
+"""The health of a buffer."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+
+class ReplayStats(NamedTuple):
+    """Scalar tensors that describe a buffer, for the window length last drawn.
+
+    Attributes:
+      frames: The number of stored frames.
+      drawable_windows: The number of windows that have a chance above zero.
+      total_mass: The sum of their masses.
+      max_priority: The largest stored priority.
+      effective_sample_size: `1 / sum(probability ** 2)`. It equals `drawable_windows` when draws
+        are uniform, and falls towards 1 when a few windows take them all.
+      stale_updates: Updates whose frame was no longer stored, or never had been.
+      nonfinite_updates: Errors and priorities that were NaN or infinite.
+      capped_updates: Errors and priorities whose mass had to be capped.
+      masked_rows: Rows returned masked because there was nothing to draw.
+      broken_stacks: Frames stored under XLA whose observation did not follow `frame_stack`.
+      bytes_held: The size of all variables.
+    """
+
+    frames: tf.Tensor
+    drawable_windows: tf.Tensor
+    total_mass: tf.Tensor
+    max_priority: tf.Tensor
+    effective_sample_size: tf.Tensor
+    stale_updates: tf.Tensor
+    nonfinite_updates: tf.Tensor
+    capped_updates: tf.Tensor
+    masked_rows: tf.Tensor
+    broken_stacks: tf.Tensor
+    bytes_held: tf.Tensor
+
+    def write_summaries(self, step: Any = None, prefix: str = "replay") -> None:
+        """Writes every field to the default summary writer, for TensorBoard."""
+        for name, value in self._asdict().items():
+            tf.summary.scalar(f"{prefix}/{name}", value, step=step)
+
+
+def merge(shards: Sequence[ReplayStats]) -> ReplayStats:
+    """Describes several shards as one buffer, in which each gets an equal share of the draws."""
+    if len(shards) == 1:
+        return shards[0]
+    stacked = ReplayStats(*[tf.stack(values) for values in zip(*shards, strict=True)])
+    sizes = stacked.effective_sample_size
+    active = tf.reduce_sum(tf.sign(sizes))
+    return ReplayStats(*map(tf.reduce_sum, stacked))._replace(
+        max_priority=tf.reduce_max(stacked.max_priority),
+        effective_sample_size=tf.math.divide_no_nan(
+            active**2, tf.reduce_sum(tf.math.reciprocal_no_nan(sizes))
+        ),
+    )

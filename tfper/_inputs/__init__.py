@@ -1,0 +1,1 @@
+"""What users pass in: specs, options and arguments, checked."""

@@ -1,0 +1,139 @@
+"""Checks of arguments. Each error names the argument, and comes before anything is changed."""
+
+import contextlib
+import math
+import numbers
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+
+def static(value: Any) -> Any:
+    """Returns a scalar as a Python value, unless it is known only when the graph runs."""
+    if isinstance(value, tf.Variable) and tf.executing_eagerly():
+        value = value.numpy()
+    elif tf.is_tensor(value) and (known := tf.get_static_value(value)) is not None:
+        value = known
+    return value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value
+
+
+def positive_int(name: str, value: Any) -> int:
+    if type(value) is not int:
+        value = static(value)
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} must be a Python integer, not {value!r}.")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}.")
+    return int(value)
+
+
+def count(name: str, value: Any) -> int | tf.Tensor:
+    """Like `positive_int`, but it may be known only when the graph runs."""
+    if type(value) is int or not tf.is_tensor(static(value)):
+        return positive_int(name, value)
+    if not value.dtype.is_integer:
+        raise TypeError(f"{name} must be an integer, not {value.dtype.name}.")
+    with require(value > 0, f"{name} must be at least 1."):
+        return tf.identity(tf.cast(tf.reshape(value, []), tf.int32))
+
+
+def non_negative(name: str, value: Any) -> float:
+    value = static(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not 0 <= float(value) <= tf.float32.max.item():
+        raise ValueError(f"{name} must be finite and at least 0, not {value}.")
+    return float(value)
+
+
+def seed(value: Any) -> int:
+    """Returns an int64. For None it is drawn, and so follows `tf.random.set_seed`."""
+    if value is None:
+        with tf.init_scope():
+            return int(tf.random.uniform([], maxval=tf.int64.max, dtype=tf.int64))
+    value = static(value)
+    if not isinstance(value, int):
+        raise TypeError(f"seed must be an integer or None, not {value!r}.")
+    return (value + 2**63) % 2**64 - 2**63
+
+
+def choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in tuple(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def integers(name: str, values: Any) -> tf.Tensor:
+    """Returns integers of any type, in a tensor, an array or lists, as an int64 tensor."""
+    values = _to_tensor(name, values, tf.int64)
+    if not values.dtype.is_integer:
+        raise TypeError(f"{name} must be integers, not {values.dtype.name}.")
+    return _cast(values, tf.int64)
+
+
+def reals(name: str, values: Any, dtype: tf.DType = tf.float32) -> tf.Tensor:
+    """Returns real numbers of any type as a tensor of `dtype`. Finite ones stay finite."""
+    values = _to_tensor(name, values, tf.float64)
+    if not (values.dtype.is_floating or values.dtype.is_integer):
+        raise TypeError(f"{name} must be real numbers, not {values.dtype.name}.")
+    if values.dtype == tf.float64 != dtype:
+        clipped = tf.clip_by_value(values, dtype.min, dtype.max)
+        values = tf.where(tf.abs(values) < math.inf, clipped, values)
+    return _cast(values, dtype)
+
+
+def one_for_each(name: str, values: tf.Tensor, others: str, like: tf.Tensor) -> tf.Tensor:
+    """Returns `values` as a vector. They have the shape of `like`, or one more axis of size 1."""
+    shape = like.shape
+    if shape.rank is not None and not (
+        values.shape.is_compatible_with(shape) or values.shape.is_compatible_with([*shape, 1])
+    ):
+        raise ValueError(
+            f"{name} has shape {values.shape}, but needs one value for each of the {others}: shape "
+            f"{shape}. Reduce any other axis first, as tfper.sequence_priority does."
+        )
+    if tf.executing_eagerly() or (shape.is_fully_defined() and values.shape.is_fully_defined()):
+        return vector(values)
+    with require(tf.size(values) == tf.size(like), f"{name} and {others} differ in length."):
+        return tf.reshape(values, [tf.size(like)])
+
+
+def vector(values: tf.Tensor) -> tf.Tensor:
+    return values if values.shape.rank == 1 else tf.reshape(values, [-1])
+
+
+def shaped_like(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    """Undoes `vector`."""
+    return values if like.shape.rank == 1 else tf.reshape(values, tf.shape(like))
+
+
+@contextlib.contextmanager
+def require(condition: tf.Tensor, message: str) -> Iterator[None]:
+    """Raises `InvalidArgumentError` before the block runs, unless `condition` holds.
+
+    XLA drops the check, so the block must be safe without it.
+    """
+    if not tf.executing_eagerly():
+        with tf.control_dependencies([tf.debugging.Assert(condition, [message])]):
+            yield
+    elif condition:
+        yield
+    else:
+        raise tf.errors.InvalidArgumentError(None, None, message)
+
+
+def _to_tensor(name: str, values: Any, python_dtype: tf.DType) -> tf.Tensor:
+    if isinstance(values, tf.Tensor):
+        return values
+    try:
+        hint = None if hasattr(values, "dtype") else python_dtype
+        return tf.convert_to_tensor(values, dtype_hint=hint)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a tensor, an array or a list of numbers: {error}"
+        ) from None
+
+
+def _cast(values: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return values if values.dtype == dtype else tf.cast(values, dtype)

@@ -1,0 +1,1 @@
+"""Pure tensor functions. They hold no state."""

@@ -1,0 +1,142 @@
+"""The layout of a tree in one vector of nodes, and how parents follow their children.
+
+    nodes = [ root | level 1 | level 2 | ... | leaves ]
+
+Node `i` of a level has the children `i * FANOUT` to `(i + 1) * FANOUT - 1` of the next. Each level
+is padded to whole groups of children with the reduction's identity. A parent is always recomputed
+from its children, in one fixed order, so the nodes are a function of the leaves alone.
+
+One flat vector is the layout that a TPU updates in place.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tfper._xla import ops
+
+FANOUT_BITS = 2
+FANOUT = 1 << FANOUT_BITS
+MAX_CAPACITY = 2**30
+"""Keeps every node index, and every sum of two slots, within int32."""
+
+_DENSE_NODES, _DENSE_NODES_PER_ROW = 256, 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    """How two nodes combine, and the value of a node that holds nothing."""
+
+    name: str
+    combine: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+    reduce: Callable[..., tf.Tensor]
+    identity: float
+    accepts: Callable[[tf.Tensor], tf.Tensor] = lambda values: ~tf.math.is_nan(values)
+    """Which values may be leaves."""
+
+    def parents(self, children: tf.Tensor) -> tf.Tensor:
+        """Combines `[n, FANOUT]` children. The order of a `tf.reduce_sum` would be XLA's choice."""
+        return functools.reduce(self.combine, tf.unstack(children, axis=1))
+
+
+SUM = Reduction(
+    "sum", tf.add, tf.reduce_sum, 0.0, lambda values: (values >= 0) & (values < math.inf)
+)
+MIN = Reduction("min", tf.minimum, tf.reduce_min, math.inf)
+MAX = Reduction("max", tf.maximum, tf.reduce_max, -math.inf)
+
+
+class Layout:
+    """Where each level of a tree over `capacity` leaves lies. The root is level 0."""
+
+    def __init__(self, capacity: int) -> None:
+        counts = [capacity, -(-capacity // FANOUT)]
+        while counts[-1] > 1:
+            counts.append(-(-counts[-1] // FANOUT))
+        self.capacity = capacity
+        self.counts = counts[::-1]
+        self.depth = len(counts) - 1
+        padded = [-(-count // FANOUT) * FANOUT for count in self.counts]
+        *self.offsets, self.size = itertools.accumulate(padded, initial=0)
+        self.first_leaf = self.offsets[-1]
+
+    def children(self, nodes: tf.Tensor, level: tf.Tensor, parents: tf.Tensor) -> tf.Tensor:
+        """Returns the `[n, FANOUT]` children of `parents`, which are nodes of `level`."""
+        first = tf.gather(self.offsets[1:], level) + parents * FANOUT
+        # One bound on the group lets the compiler drop those on its members, and load it whole.
+        first = tf.minimum(tf.maximum(first, 0), self.size - FANOUT)
+        return tf.gather(nodes, first[:, None] + tf.range(FANOUT))
+
+
+def update_ancestors(
+    layout: Layout, reduction: Reduction, nodes: tf.Tensor, leaves: tf.Tensor
+) -> tf.Tensor:
+    """Recomputes every node above `leaves`, a vector of indices within the capacity."""
+    # The levels near the root are cheaper to recompute whole.
+    limit = max(_DENSE_NODES, _DENSE_NODES_PER_ROW * (leaves.shape[0] or 0))
+    dense = sum(count <= limit for count in layout.counts[:-1])
+
+    def step(level: tf.Tensor, nodes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        parents = tf.bitwise.right_shift(leaves, (layout.depth - level) * FANOUT_BITS)
+        values = reduction.parents(layout.children(nodes, level, parents))
+        indices = tf.gather(layout.offsets, level) + parents
+        return level - 1, ops.scatter(nodes, indices, ops.materialize_gathered(values))
+
+    _, nodes = tf.while_loop(lambda level, _: level >= dense, step, (layout.depth - 1, nodes))
+    levels = [nodes[layout.offsets[dense] :][: layout.counts[dense - 1] * FANOUT]]
+    for count in reversed(layout.counts[:dense]):
+        parents = reduction.parents(tf.reshape(levels[0], [count, FANOUT]))
+        padding = [[0, -count % FANOUT]]
+        levels.insert(
+            0, ops.materialize(tf.pad(parents, padding, constant_values=reduction.identity))
+        )
+    return ops.write_run(nodes, 0, tf.concat(levels[:-1], 0))
+
+
+def write_leaf_run(
+    layout: Layout, reduction: Reduction, nodes: tf.Tensor, start: tf.Tensor, values: tf.Tensor
+) -> tf.Tensor:
+    """Writes consecutive leaves from `start` on, and recomputes every node above them."""
+    nodes = ops.write_run(nodes, layout.first_leaf + start, values)
+    width = min(-(-(values.shape[0] - 1) // FANOUT) + 1, layout.counts[-2])
+
+    def step(level: tf.Tensor, nodes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        count = tf.gather(layout.counts, level)
+        first = tf.bitwise.right_shift(start, (layout.depth - level) * FANOUT_BITS)
+        first = tf.maximum(tf.minimum(first, count - width), 0)
+        first_child = tf.gather(layout.offsets[1:], level) + first * FANOUT
+        children = tf.reshape(ops.read_run(nodes, first_child, width * FANOUT), [width, FANOUT])
+        # Near the root the run is wider than the level. What lies past the level stays as it is.
+        first += tf.gather(layout.offsets, level)
+        old = ops.read_run(nodes, first, width)
+        new = tf.where(tf.range(width) < count, reduction.parents(children), old)
+        return level - 1, ops.write_run(nodes, first, ops.materialize(new))
+
+    return tf.while_loop(lambda level, _: level >= 0, step, (layout.depth - 1, nodes))[1]
+
+
+def covering_nodes(
+    layout: Layout, start: tf.Tensor, stop: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns node indices and a mask. The unmasked nodes cover leaves `[start, stop)` just once.
+
+    `start` and `stop` are int64 scalars between 0 and the capacity.
+    """
+    # Padding holds the identity, so a range may run on through it. The whole range is the root.
+    stop = tf.where(stop == layout.capacity, tf.constant(FANOUT**layout.depth, tf.int64), stop)
+    shifts = tf.range(layout.depth, -1, -1, dtype=tf.int64)[:, None] * FANOUT_BITS
+    low = -tf.bitwise.right_shift(-start, shifts)
+    high = tf.bitwise.right_shift(stop, shifts)
+    # Each level supplies the nodes at its two ends whose parents reach outside the range.
+    left_end = tf.minimum(-(-low & -FANOUT), high)
+    right_start = tf.maximum(high & -FANOUT, left_end)
+    steps = tf.range(FANOUT, dtype=tf.int64)
+    left, right = low + steps, right_start + steps
+    indices = tf.concat([left, right], 1)
+    used = tf.concat([left < left_end, right < high], 1)
+    used &= indices < tf.constant(layout.counts, tf.int64)[:, None]
+    return tf.cast(indices, tf.int32) + tf.constant(layout.offsets)[:, None], used

@@ -1,1 +1,0 @@
-"""Stateful modules. They know variables, checkpoints and `tf.distribute`, but not TF-Agents."""

@@ -1,1 +1,0 @@
-"""Pure tensor functions. They know TensorFlow and hold no state."""

@@ -1,0 +1,1 @@
+"""What decides a draw: priorities, masses, windows and the sum tree."""

@@ -1,0 +1,36 @@
+"""Tracks the smallest or largest of one value per slot, in a fraction of a byte per slot."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tfper._math import levels
+from tfper._state.nodes import Nodes
+from tfper._xla.arrays import Rows
+from tfper._xla.variables import Variables
+
+_BLOCK = 16
+
+
+class Extreme:
+    """A min or max tree with one leaf per block of slots. The values themselves lie elsewhere."""
+
+    def __init__(
+        self, variables: Variables, name: str, reduction: levels.Reduction, capacity: int
+    ) -> None:
+        self._reduction, self._capacity = reduction, capacity
+        self._nodes = Nodes(variables, name, reduction, -(-capacity // _BLOCK))
+
+    def value(self) -> tf.Tensor:
+        """The extreme over all slots, or an infinity if none has a value."""
+        return self._nodes.root()
+
+    def refresh(
+        self, slots: tf.Tensor, read: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
+    ) -> None:
+        """Takes in a change at `slots`. `read` gives any slots' values, and whether they count."""
+        blocks = tf.truncatediv(slots, _BLOCK)
+        members = tf.minimum(blocks[:, None] * _BLOCK + tf.range(_BLOCK), self._capacity - 1)
+        values, counted = read(members)
+        values = tf.where(counted, values, self._reduction.identity)
+        self._nodes.write(Rows(blocks), self._reduction.reduce(values, 1))

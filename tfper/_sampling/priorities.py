@@ -1,0 +1,80 @@
+"""The stored priorities, the priority of new frames, and the counts of irregular updates."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tfper._inputs.options import Options
+from tfper._math import levels
+from tfper._sampling.extremes import Extreme
+from tfper._sampling.masses import MassRule
+from tfper._writing.ring import NO_KEY, Ring
+from tfper._writing.writers import Plan
+from tfper._xla.arrays import Array, Rows
+from tfper._xla.variables import Lifetime, Variables
+
+_ONE, _INFINITY, _MAGNITUDE = 0x3F800000, 0x7F800000, 0x7FFFFFFF
+
+
+class Priorities:
+    """One raw priority per slot, as the uint32 bits of a finite, non-negative float32."""
+
+    def __init__(self, variables: Variables, options: Options, mass_rule: MassRule) -> None:
+        self._mass_rule = mass_rule
+        self._bits = Array(variables, "priorities", tf.uint32, [options.capacity])
+        self._max_seen = variables.declare("max_seen", tf.uint32, (), _ONE, Lifetime.CLEARED)
+        self.irregular = variables.declare("refusals", tf.int64, [3])
+        """How many updates were stale, non-finite and capped."""
+        self._max_stored = None
+        if options.new_priority == "max_stored":
+            self._max_stored = Extreme(variables, "max_stored", levels.MAX, options.capacity)
+
+    def read(
+        self, slots: tf.Tensor, then: Callable[[tf.Tensor], tf.Tensor] = lambda bits: bits
+    ) -> tf.Tensor:
+        return self._bits.read(slots, then)
+
+    def add(self, plan: Plan, errors: tf.Tensor | None) -> None:
+        """Gives new frames their own priorities, or else the default."""
+        bits = tf.fill([plan.size], self._default())
+        if errors is not None:
+            given, accepted = self._screen(errors, live=True, stale=False)
+            bits = tf.where(accepted, given, bits)
+        self._bits.write(plan.slots, bits)
+
+    def update(self, ring: Ring, keys: tf.Tensor, errors: tf.Tensor) -> tf.Tensor:
+        """Stores the errors of live keys. Returns slots that include all that changed."""
+        slots, live = ring.locate(keys)
+        bits, accepted = self._screen(errors, live, stale=~live & (keys != NO_KEY))
+        self._bits.write_largest(Rows(slots, accepted), bits, 0)
+        return slots
+
+    def refresh(self, ring: Ring, slots: tf.Tensor) -> None:
+        """Takes in that the priorities at `slots`, or the cap on them, have changed."""
+
+        def read(slots: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            bits = self.read(slots)
+            counted = ring.holds(slots) & ~self._mass_rule.is_capped(bits)
+            return tf.bitcast(bits, tf.float32), counted
+
+        if self._max_stored:
+            self._max_stored.refresh(slots, read)
+
+    def _default(self) -> tf.Tensor:
+        if not self._max_stored:
+            return self._max_seen.read()
+        largest = self._max_stored.value()
+        return tf.bitcast(tf.where(largest >= 0, largest, 1.0), tf.uint32)
+
+    def _screen(
+        self, errors: tf.Tensor, live: tf.Tensor, stale: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the errors as priorities, and which to store. Counts the irregular ones."""
+        bits = tf.bitcast(errors, tf.uint32) & _MAGNITUDE
+        finite = bits < _INFINITY
+        accepted, capped = live & finite, self._mass_rule.is_capped(bits)
+        kinds = [tf.broadcast_to(stale, tf.shape(bits)), live & ~finite, accepted & capped]
+        self.irregular.add(tf.reduce_sum(tf.cast(tf.stack(kinds), tf.int32), 1))
+        seen = tf.reduce_max(tf.where(accepted & ~capped, bits, 0))
+        self._max_seen.assign(tf.maximum(self._max_seen.read(), seen))
+        return bits, accepted

@@ -1,0 +1,135 @@
+"""Keeps the sum tree in step with the priorities and window rules, and draws slots from it.
+
+The invariant: a slot's leaf is its priority's mass if its window is allowed, and otherwise zero.
+"""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tfper._inputs import checks
+from tfper._inputs.options import Options
+from tfper._math import descent, levels, uniforms
+from tfper._sampling import masses
+from tfper._sampling.extremes import Extreme
+from tfper._sampling.priorities import Priorities
+from tfper._sampling.windows import Windows
+from tfper._state.nodes import Nodes
+from tfper._writing.ring import Ring
+from tfper._writing.writers import Plan
+from tfper._xla import kernels, ops
+from tfper._xla.arrays import Rows
+from tfper._xla.variables import Lifetime, Variables
+
+
+class Sampler:
+    """Everything about a shard that decides what is drawn."""
+
+    def __init__(self, variables: Variables, options: Options) -> None:
+        self._variables = variables
+        self._descent = descent.draw_stratified if options.stratified else descent.draw_independent
+        checks.choice("prioritization", options.prioritization, masses.RULES)
+        self.mass_rule = masses.RULES[options.prioritization](variables, options)
+        self.priorities = Priorities(variables, options, self.mass_rule)
+        self.windows = Windows(variables, options)
+        self.num_allowed = variables.declare("num_allowed", tf.int64, lifetime=Lifetime.DERIVED)
+        self.nodes = Nodes(variables, "nodes", levels.SUM, options.capacity)
+        self._least_mass = None
+        if options.normalize == "buffer":
+            self._least_mass = Extreme(variables, "least_mass", levels.MIN, options.capacity)
+
+    def add(self, plan: Plan, values: Sequence[tf.Tensor], errors: tf.Tensor | None) -> None:
+        """Ends the windows that start where the new frames go, and opens those they complete."""
+        overwritten = self.windows.allowed(plan.before, plan.slots.indices, self.windows.num_steps)
+        self.windows.add(plan, values)
+
+        def write() -> tf.Tensor:
+            self.priorities.add(plan, errors)
+            completed = plan.back(self.windows.num_steps - 1)
+            _, opened = self._refresh_leaves(plan.after, plan.slots, completed)
+            self.num_allowed.add(completed.count(opened) - plan.slots.count(overwritten))
+            return tf.concat([plan.slots.indices, completed.indices], 0)
+
+        self._refresh_extremes(plan.after, kernels.merged(self._variables, plan.size, write))
+
+    def update(self, ring: Ring, keys: tf.Tensor, errors: tf.Tensor) -> None:
+        slots = self.priorities.update(ring, keys, errors)
+        self._refresh_leaves(ring, Rows(slots))
+        self._refresh_extremes(ring, slots)
+        self.mass_rule.after_update(lambda: self.refit(ring))
+
+    def draw(
+        self, seed: tf.Tensor, counter: tf.Tensor, count: int | tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Returns `count` slots, their masses, and the total mass."""
+        points = uniforms.uniforms(seed, counter, [self.nodes.layout.depth, count], tf.float32)
+        points = ops.materialize_gathered(points)  # Too little work to share among threads.
+        slots = self.nodes.descend(self._descent, points)
+        return slots, *self.nodes.leaves_and_root(slots)
+
+    def least_mass(self, drawn: tf.Tensor) -> tf.Tensor:
+        """The mass whose weight is 1, given the masses in a batch."""
+        return self._least_mass.value() if self._least_mass else tf.reduce_min(drawn)
+
+    def set_num_steps(self, ring: Ring, num_steps: int, wanted: tf.Tensor) -> None:
+        """Makes the tree describe windows of `num_steps`, if `wanted`. Free if it already does."""
+
+        def change() -> None:
+            self.windows.set_num_steps(num_steps)
+            self.rebuild(ring)
+
+        ops.repeat_while(lambda: wanted & (self.windows.num_steps != num_steps), change)
+
+    def has_mass(self, ring: Ring, num_steps: int) -> tf.Tensor:
+        """Whether a window of `num_steps` could be drawn. For a new length it searches for one."""
+        same = self.windows.num_steps == num_steps
+
+        def search(slots: Rows, found: tf.Tensor) -> tf.Tensor:
+            return found | tf.reduce_any(self._masses(ring, slots.indices, num_steps)[0] > 0)
+
+        return ring.fold(search, same & (self.nodes.root() > 0), lambda found: same | found)
+
+    def refit(self, ring: Ring) -> None:
+        """Shows the mass rule all priorities, and then has it give every mass anew."""
+        slots = tf.range(ring.capacity)
+        # A window that is ruled out is never updated, and would hold a top rank for ever.
+        out = self.windows.ruled_out(ring, slots, self.windows.num_steps)
+        self.mass_rule.fit(tf.where(out, tf.zeros([], tf.uint32), self.priorities.read(slots)))
+        self.rebuild(ring)
+
+    def rebuild(self, ring: Ring) -> None:
+        """Recomputes everything that is derived from the stored frames' priorities."""
+
+        def refresh(slots: Rows, count: tf.Tensor) -> tf.Tensor:
+            (allowed,) = self._refresh_leaves(ring, Rows(slots.indices, start=slots.indices[0]))
+            self._refresh_extremes(ring, slots.indices)
+            return count + slots.count(allowed)
+
+        self.num_allowed.assign(tf.cast(ring.fold(refresh, 0), tf.int64))
+
+    def _masses(
+        self, ring: Ring, slots: tf.Tensor, num_steps: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns what the leaves of `slots` should hold, and whether their windows are allowed."""
+        mass = self.mass_rule.mass(self.priorities.read(slots))
+        # One kernel yields both results: a negative value stands for a window that is not allowed.
+        mass = tf.where(self.windows.allowed(ring, slots, num_steps), mass, -1.0)
+        mass = ops.materialize_gathered(mass)
+        return tf.maximum(mass, 0.0), mass >= 0
+
+    def _refresh_leaves(self, ring: Ring, *groups: Rows) -> list[tf.Tensor]:
+        """Recomputes the leaves of equally many slots in each group. Returns which are allowed."""
+        slots = tf.concat([group.indices for group in groups], 0)
+        mass, allowed = self._masses(ring, slots, self.windows.num_steps)
+        for group, part in zip(groups, tf.split(mass, len(groups)), strict=True):
+            self.nodes.write(group, part)
+        return tf.split(allowed, len(groups))
+
+    def _refresh_extremes(self, ring: Ring, slots: tf.Tensor) -> None:
+        def read(slots: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            mass = self.nodes.leaves(slots)
+            return mass, mass > 0
+
+        self.priorities.refresh(ring, slots)
+        if self._least_mass:
+            self._least_mass.refresh(slots, read)

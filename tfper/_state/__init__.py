@@ -1,0 +1,1 @@
+"""What trees and buffers share: nodes, their placement on devices, and checkpoints."""

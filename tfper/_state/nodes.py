@@ -1,0 +1,65 @@
+"""The nodes of a tree in one array, whose parents always follow its leaves."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tfper._math import levels
+from tfper._xla import ops
+from tfper._xla.arrays import Array, Rows
+from tfper._xla.variables import Lifetime, Variables
+
+
+class Nodes:
+    """A sum, min or max tree. Checkpoints leave it out, so they do not depend on its layout."""
+
+    def __init__(
+        self,
+        variables: Variables,
+        name: str,
+        reduction: levels.Reduction,
+        capacity: int,
+        dtype: tf.DType = tf.float32,
+    ) -> None:
+        self.reduction, self.layout = reduction, levels.Layout(capacity)
+        self.array = Array(
+            variables, name, dtype, [self.layout.size], reduction.identity, Lifetime.DERIVED
+        )
+
+    def root(self) -> tf.Tensor:
+        return self.array.read(tf.constant([0]))[0]
+
+    def leaves(self, indices: tf.Tensor) -> tf.Tensor:
+        return self.array.read(self.layout.first_leaf + indices)
+
+    def leaves_and_root(self, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        values = self.array.read(tf.pad(self.layout.first_leaf + indices, [[0, 1]]))
+        return values[:-1], values[-1]
+
+    def descend(self, descent: Callable[..., tf.Tensor], points: tf.Tensor) -> tf.Tensor:
+        """Returns the leaves that one of the functions of `_math.descent` reaches."""
+        return self.array.inspect(lambda nodes: descent(self.layout, nodes, points))
+
+    def write(self, leaves: Rows, values: tf.Tensor) -> None:
+        """Sets leaves, whether marked as used or not. Duplicates must bring equal values."""
+
+        def write_run(nodes: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
+            return levels.write_leaf_run(self.layout, self.reduction, nodes, start, values)
+
+        def scatter(nodes: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+            nodes = ops.scatter(nodes, self.layout.first_leaf + indices, values)
+            return levels.update_ancestors(self.layout, self.reduction, nodes, indices)
+
+        if leaves.start is not None:
+            self.array.modify(write_run, leaves.start)
+        else:
+            self.array.modify(scatter, leaves.indices)
+
+    def write_largest(self, leaves: Rows, values: tf.Tensor) -> None:
+        """Sets the used leaves. Of duplicates the largest value wins."""
+        places = Rows(self.layout.first_leaf + leaves.indices, leaves.used)
+        self.array.write_largest(places, values, -float("inf"))
+        self.array.modify(
+            lambda nodes, at: levels.update_ancestors(self.layout, self.reduction, nodes, at),
+            leaves.indices,
+        )

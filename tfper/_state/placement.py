@@ -1,0 +1,85 @@
+"""Where an owner's variables lie, and how its programs reach them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import tensorflow as tf
+
+from tfper._xla import programs
+from tfper._xla.programs import Program
+from tfper._xla.variables import Cell, Variables
+
+Owner = TypeVar("Owner", bound=programs.Owner)
+Arguments = dict[str, Any]
+
+
+class Placement(Generic[Owner]):
+    """One shard, on the device that was current when it was built. `Replicas` has several."""
+
+    count = 1
+    """The number of shards, on all workers."""
+
+    def __init__(self, build: Callable[[Variables], Owner]) -> None:
+        self.device = self._find_device()
+        on_cpu = tf.DeviceSpec.from_string(self.device).device_type == "CPU"
+        self.owner = build(Variables(on_cpu))
+        self.variables = {n: self._create(cell) for n, cell in self.owner.variables.cells.items()}
+        self._programs = programs.Programs(self.owner)
+
+    @property
+    def reach(self) -> int:
+        """The number of shards on which `run_each` would now run."""
+        return 1
+
+    def require_one_shard(self, method: str) -> None:
+        """Raises unless the caller stands on one shard, as `run` needs."""
+
+    def run(self, program: Program, **arguments: Any) -> Any:
+        """Runs a program on the caller's shard."""
+        handles = [variable.handle for variable in self.variables.values()]
+        with tf.device(self.device):
+            return self._programs.call(program, handles, arguments)
+
+    def run_each(
+        self, program: Program, split: Arguments | None = None, **arguments: Any
+    ) -> list[Any]:
+        """Runs a program on each shard in reach. Each gets its part of the tensors in `split`."""
+        return [self.run(program, **(split or {}), **arguments)]
+
+    def run_jointly(
+        self, first: Program, arguments: Arguments, second: Program, **later: Any
+    ) -> Any:
+        """Runs an operation in which every shard must know something of all the others.
+
+        Args:
+          first: Takes the shard's number as `replica`. Returns a result, and a finite float32 row.
+          arguments: The others of `first`.
+          second: Takes that result, and the rows of all shards, stacked. It uses no variable.
+          **later: The others of `second`.
+        """
+        return self.run(_alone, first=first, arguments=arguments, second=second, later=later)
+
+    def parts(self, name: str) -> Sequence[tf.Variable]:
+        """A variable's part on each of this worker's shards."""
+        return [self.variables[name]]
+
+    def local_ids(self) -> list[int]:
+        """The numbers of this worker's shards."""
+        return [0]
+
+    def collect(self, parts: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Returns the parts of all shards, given this worker's. All workers must call it."""
+        return list(parts)
+
+    def _find_device(self) -> str:
+        with tf.init_scope():
+            return tf.fill([1], 0.0).device
+
+    def _create(self, cell: Cell) -> tf.Variable:
+        with tf.init_scope():
+            return tf.Variable(cell.filled, trainable=False, name=cell.name)
+
+
+def _alone(owner: Any, first: Program, arguments: Arguments, second: Program, later: Any) -> Any:
+    result, row = first(owner, replica=0, **arguments)
+    return second(result, row[None], **later)

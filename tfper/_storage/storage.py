@@ -1,0 +1,33 @@
+"""The interface of a storage."""
+
+import abc
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tfper._writing.ring import Ring
+from tfper._writing.writers import Plan
+
+
+class Storage(abc.ABC):
+    """Holds frames, each given as the flat list of its fields."""
+
+    names: list[str]
+    """The variables that hold them. Only an add changes these."""
+
+    demand: str | None = None
+    """What a frame must be like to come back as it went in, if not all are."""
+
+    @abc.abstractmethod
+    def add(self, plan: Plan, values: Sequence[tf.Tensor]) -> None: ...
+
+    @abc.abstractmethod
+    def read(self, ring: Ring, slots: tf.Tensor, valid: tf.Tensor) -> list[tf.Tensor]:
+        """Returns the fields of a vector of slots, or zeros unless the scalar `valid` holds."""
+
+    def meets_demand(self, plan: Plan, values: Sequence[tf.Tensor]) -> tf.Tensor:
+        return tf.constant(True)
+
+    def num_broken(self) -> tf.Tensor:
+        """How many frames were added that did not meet the demand."""
+        return tf.zeros([], tf.int64)

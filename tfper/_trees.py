@@ -1,0 +1,187 @@
+"""`SumTree`, `MinTree` and `MaxTree`."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from tfper._inputs import checks
+from tfper._math import descent, levels, uniforms
+from tfper._state import checkpoint
+from tfper._state.checkpoint import Facts, Tensors
+from tfper._state.nodes import Nodes
+from tfper._state.placement import Placement
+from tfper._xla.arrays import Rows
+from tfper._xla.variables import Variables
+
+do_not_convert = tf.autograph.experimental.do_not_convert
+
+
+class _Programs:
+    """The nodes of a tree. Each method is the body of one XLA program."""
+
+    def __init__(
+        self, variables: Variables, reduction: levels.Reduction, capacity: int, dtype: tf.DType
+    ) -> None:
+        self.variables, self.capacity, self.dtype = variables, capacity, dtype
+        self.kind: object = reduction.name, capacity, dtype, variables.on_cpu
+        self.nodes = Nodes(variables, "nodes", reduction, capacity, dtype)
+
+    def in_range(self, indices: tf.Tensor) -> tf.Tensor:
+        return (indices >= 0) & (indices < self.capacity)
+
+    def update(self, indices: tf.Tensor, values: tf.Tensor) -> None:
+        valid = self.in_range(indices) & self.nodes.reduction.accepts(values)
+        # Denormals become zero here, so that they count as zero on every device.
+        tiny = np.finfo(self.dtype.as_numpy_dtype).tiny
+        values = tf.where(tf.abs(values) < tiny, tf.zeros_like(values), values)
+        leaves = tf.where(valid, tf.cast(indices, tf.int32), 0)
+        self.nodes.write_largest(Rows(leaves, valid), values)
+
+    def set_leaves(self, leaves: tf.Tensor) -> None:
+        self.nodes.write(Rows.run(0, self.capacity), leaves)
+
+    def get(self, indices: tf.Tensor) -> tf.Tensor:
+        return self._masked(self.nodes.leaves(tf.cast(indices, tf.int32)), self.in_range(indices))
+
+    def reduce(self, start: tf.Tensor, stop: tf.Tensor) -> tf.Tensor:
+        start, stop = (
+            tf.clip_by_value(tf.where(bound < 0, bound + self.capacity, bound), 0, self.capacity)
+            for bound in (start, stop)
+        )
+        indices, used = levels.covering_nodes(self.nodes.layout, start, stop)
+        return self.nodes.reduction.reduce(self._masked(self.nodes.array.read(indices), used))
+
+    def find(self, prefix_sums: tf.Tensor) -> tf.Tensor:
+        return self.nodes.descend(descent.find, prefix_sums)
+
+    def sample(self, seed: tf.Tensor, count: int | tf.Tensor) -> tf.Tensor:
+        counter = tf.pad(seed[1:], [[0, 1]])
+        points = uniforms.uniforms(seed[0], counter, [self.nodes.layout.depth, count], self.dtype)
+        return self.nodes.descend(descent.draw_stratified, points)
+
+    def _masked(self, values: tf.Tensor, used: tf.Tensor) -> tf.Tensor:
+        return tf.where(used, values, tf.constant(self.nodes.reduction.identity, self.dtype))
+
+
+class _Contents:
+    """A checkpoint holds only the leaves, so that it does not depend on the fan-out."""
+
+    version = 1
+
+    def __init__(self, placement: Placement[_Programs]) -> None:
+        self._placement, self._tree = placement, placement.owner
+        self.facts: Facts = {
+            "kind": self._tree.nodes.reduction.name,
+            "capacity": self._tree.capacity,
+            "dtype": self._tree.dtype.name,
+        }
+
+    def save(self) -> Tensors:
+        nodes, first = self._placement.variables["nodes"], self._tree.nodes.layout.first_leaf
+        return {"leaves": nodes[first : first + self._tree.capacity]}
+
+    def upgrade_facts(self, facts: Facts, version: int) -> Facts:
+        return facts
+
+    def dtypes(self, version: int) -> dict[str, tf.DType]:
+        return {"leaves": self._tree.dtype}
+
+    def restore(self, tensors: Tensors, version: int) -> None:
+        leaves = tf.ensure_shape(tensors["leaves"], [self._tree.capacity])
+        self._placement.run(_Programs.set_leaves, leaves=leaves)
+
+
+class _Tree(checkpoint.Checkpointed):
+    _REDUCTION: ClassVar[levels.Reduction]
+
+    def __init__(self, capacity: int, dtype: tf.DType = tf.float32) -> None:
+        """Makes a tree of `capacity` leaves, from 1 to 2^30, in float32 or float64."""
+        super().__init__()
+        self._capacity = checks.positive_int("capacity", capacity)
+        if self._capacity > levels.MAX_CAPACITY:
+            raise ValueError(f"capacity must be at most 2^30, not {capacity}.")
+        self._dtype = tf.as_dtype(dtype)
+        checks.choice("dtype", self._dtype, (tf.float32, tf.float64))
+        self._placement = Placement(
+            lambda variables: _Programs(variables, self._REDUCTION, self._capacity, self._dtype)
+        )
+        self._keep_in_checkpoints(_Contents(self._placement))
+
+    @property
+    def variables(self) -> tuple[tf.Variable, ...]:
+        return (self._placement.variables["nodes"],)
+
+    @do_not_convert
+    def update(self, indices: Any, values: Any) -> None:
+        """Sets leaves. Of duplicate indices the largest value wins.
+
+        NaN is skipped, and in a `SumTree` so are negative and infinite values. An index out of
+        range raises `InvalidArgumentError`, except under XLA, where it is skipped.
+        """
+        indices = checks.integers("indices", indices)
+        values = checks.reals("values", values, self._dtype)
+        values = checks.one_for_each("values", values, "indices", indices)
+        with self._require_in_range(indices):
+            self._placement.run(_Programs.update, indices=checks.vector(indices), values=values)
+
+    @do_not_convert
+    def get(self, indices: Any) -> tf.Tensor:
+        """Returns leaves. Under XLA, an index out of range reads as an unwritten leaf."""
+        indices = checks.integers("indices", indices)
+        with self._require_in_range(indices):
+            values = self._placement.run(_Programs.get, indices=checks.vector(indices))
+        return checks.shaped_like(values, indices)
+
+    @do_not_convert
+    def reduce(self, start: Any = 0, stop: Any = None) -> tf.Tensor:
+        """Returns the sum, minimum or maximum of the leaves `[start:stop]`, as Python slices."""
+        stop = self._capacity if stop is None else stop
+        bounds = checks.integers("start", start), checks.integers("stop", stop)
+        start, stop = (tf.ensure_shape(bound, []) for bound in bounds)
+        return self._placement.run(_Programs.reduce, start=start, stop=stop)
+
+    def _require_in_range(self, indices: tf.Tensor) -> Any:
+        message = f"indices must be from 0 to {self._capacity - 1}, below the capacity."
+        return checks.require(tf.reduce_all(self._placement.owner.in_range(indices)), message)
+
+
+class MinTree(_Tree):
+    """Minima over ranges of leaves. Unwritten leaves and empty ranges give +inf."""
+
+    _REDUCTION = levels.MIN
+
+
+class MaxTree(_Tree):
+    """Maxima over ranges of leaves. Unwritten leaves and empty ranges give -inf."""
+
+    _REDUCTION = levels.MAX
+
+
+class SumTree(_Tree):
+    """Sums over ranges of leaves, and draws in proportion to them. Unwritten leaves are 0."""
+
+    _REDUCTION = levels.SUM
+
+    @do_not_convert
+    def find(self, prefix_sums: Any) -> tf.Tensor:
+        """Returns, as int32, the leaf `i` with `sum before i <= prefix_sum < sum up to i`.
+
+        While any leaf is positive, the result is a positive leaf, whatever the input.
+        """
+        prefix_sums = checks.reals("prefix_sums", prefix_sums, self._dtype)
+        leaves = self._placement.run(_Programs.find, prefix_sums=checks.vector(prefix_sums))
+        return checks.shaped_like(leaves, prefix_sums)
+
+    @do_not_convert
+    def sample(self, count: Any, seed: Any) -> tf.Tensor:
+        """Returns `count` int32 indices, one from each equal part of the total.
+
+        `seed` is a pair of integers, as for TensorFlow's stateless random ops.
+        """
+        count = checks.count("count", count)
+        seed = checks.integers("seed", seed)
+        if not seed.shape.is_compatible_with([2]):
+            raise ValueError(f"seed must be a pair of integers, not of shape {seed.shape}.")
+        seed = tf.ensure_shape(seed, [2])
+        return self._placement.run(_Programs.sample, seed=seed, count=count)

@@ -1,0 +1,1 @@
+"""Where frames go. Only this folder works out slots, keys and ids."""

@@ -1,0 +1,39 @@
+"""Has XLA's CPU backend compile a stretch of a program as one native function.
+
+It otherwise launches a kernel for every few ops, and for a small batch the launches cost more than
+the work. It merges small loops by itself, but judges them by the size of the arrays they read.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.xla import xla_data_pb2
+
+from tfper._xla.variables import Variables
+
+MAX_ROWS = 64
+"""Beyond this, separate kernels are as fast, since they are better vectorised."""
+
+_ATTRIBUTES = xla_data_pb2.FrontendAttributes(
+    map={"xla_cpu_small_call": "true", "inlineable": "false"}
+).SerializeToString(deterministic=True)
+
+
+def merged(variables: Variables, rows: int | tf.Tensor, function: Callable[[], Any]) -> Any:
+    """Returns `function()`, as one kernel if it works on few `rows` and on a CPU.
+
+    It must not scatter, or reduce more than a batch: XLA cannot compile those here. Nor may it read
+    a large variable and then write it, which XLA answers with a copy.
+
+    A choice among one branch is the only way to have TensorFlow emit a call that carries
+    attributes. An XLA that does not know them inlines the call.
+    """
+    if not (variables.on_cpu and isinstance(rows, int) and rows <= MAX_ROWS):
+        return function()
+    graph = tf.compat.v1.get_default_graph()
+    earlier = len(graph.get_operations())
+    result = tf.switch_case(tf.constant(0), [function])
+    (call,) = [op for op in graph.get_operations()[earlier:] if op.type.endswith("Case")]
+    call._set_attr("_XlaFrontendAttributes", tf.compat.v1.AttrValue(s=_ATTRIBUTES))
+    return result

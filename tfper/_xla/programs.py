@@ -1,0 +1,83 @@
+"""Runs each operation as one XLA program, whoever calls it.
+
+Outside XLA a scatter copies the variable it writes. One program per operation also makes the
+operation atomic, since TensorFlow holds the locks of all its variables while it runs.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from tfper._xla.variables import Variables
+
+Program = Callable[..., Any]
+"""A function of an `Owner` and named arguments: tensors, hashable values, or lists and dicts."""
+
+
+class Owner(Protocol):
+    """Declares variables, and has the programs that work on them as its methods."""
+
+    variables: Variables
+    kind: Hashable
+    """Owners of one kind differ only in their variables' values, and so share their traces."""
+
+
+class Programs:
+    """Traces an owner's programs once for each set of shapes and Python values, and calls them."""
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+        self._traces = shared_traces(owner.kind)
+
+    def call(self, program: Program, handles: list[tf.Tensor], arguments: dict[str, Any]) -> Any:
+        """Returns `program(owner, **arguments)`, run on the variables that `handles` name."""
+        tensors: list[tf.Tensor] = []
+        signature = program, _describe(arguments, tensors)
+        if signature not in self._traces:
+            self._traces[signature] = self._trace(program, arguments, tensors)
+        # `tf.function` takes longer to match its arguments than most programs take to run.
+        trace = self._traces[signature]
+        return trace._call_flat(tensors + handles, trace.captured_inputs)
+
+    def _trace(self, program: Program, arguments: dict[str, Any], tensors: list[tf.Tensor]) -> Any:
+        owner, outline = self._owner, _refill(arguments, lambda: tf.TensorSpec(None))
+        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
+
+        def body(inputs: list[tf.Tensor], handles: list[tf.Tensor]) -> Any:
+            remaining = map(tf.stop_gradient, inputs)
+            with owner.variables.bound_to(handles):
+                return program(owner, **_refill(outline, lambda: next(remaining)))
+
+        body.__name__ = f"tfper_{program.__name__}"
+        function = tf.function(body, jit_compile=True, autograph=False)
+        with tf.init_scope(), tf.device(None):
+            handles = [tf.TensorSpec([], tf.resource) for _ in owner.variables.cells]
+            return function.get_concrete_function(specs, handles)
+
+
+@functools.lru_cache(maxsize=64)
+def shared_traces(kind: Hashable) -> dict[Any, Any]:
+    return {}
+
+
+def _describe(value: Any, tensors: list[tf.Tensor]) -> Hashable:
+    """Returns all that a trace of `value` depends on, and collects its tensors."""
+    if isinstance(value, tf.Tensor):
+        tensors.append(value)
+        return value.dtype, *value.shape.as_list()
+    if type(value) is list:
+        return tuple([_describe(item, tensors) for item in value])
+    if type(value) is dict:
+        return tuple([(name, _describe(item, tensors)) for name, item in value.items()])
+    return value
+
+
+def _refill(value: Any, take: Callable[[], Any]) -> Any:
+    """Returns `value` with `take()` in the place of each tensor or spec, in `_describe`'s order."""
+    if type(value) is list:
+        return [_refill(item, take) for item in value]
+    if type(value) is dict:
+        return {name: _refill(item, take) for name, item in value.items()}
+    return take() if isinstance(value, tf.Tensor | tf.TensorSpec) else value
