@@ -56,7 +56,7 @@ def main() -> None:
 
     stored, wrong = np.arange((ADDS - LENGTH) * ENVIRONMENTS, ADDS * ENVIRONMENTS), 0
     for keys in np.split(stored, 2000):
-        stacks = buffer._read(tf.constant(keys))["observation"].numpy()
+        stacks = buffer.read(keys)[0]["observation"].numpy()
         wrong += sum(zlib.crc32(s) != checksums[key] for key, s in zip(keys, stacks, strict=True))
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -89,7 +89,7 @@ def ours(case: Case) -> Timer:
 
     def gather(i: tf.Tensor, _: Any) -> Any:
         """Only reads windows, at scattered places."""
-        return buffer._read(moving_keys(i, 7919 * 61)[:, None] + [0, ENVIRONMENTS])
+        return buffer.read(moving_keys(i, 7919 * 61)[:, None] + [0, ENVIRONMENTS])[0]
 
     call, turn = tf.function(cycle, jit_compile=True, autograph=False), tf.constant(0)
     empty = tf.function(lambda x: x, jit_compile=True)

@@ -20,3 +20,13 @@ except ImportError as error:
         assert "loaded TFPrioritizedReplayBuffer" in output
     else:
         assert "refused TF-Agents needs Keras 2: set TF_USE_LEGACY_KERAS=1" in output
+
+
+def test_a_gin_file_can_import_the_adapter():
+    script = """
+import gin, tensorflow as tf
+gin.parse_config(["import tfper.agents", "TFPrioritizedReplayBuffer.alpha = 0.25"])
+import tfper
+print("alpha", tfper.TFPrioritizedReplayBuffer(tf.TensorSpec([]), 1)._options.alpha)
+"""
+    assert "alpha 0.25" in buffers.python("-c", script)

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tfper
-from tests.support.buffers import InMode, loop, nodes, same_bits
+from tests.support.buffers import InMode, loop, mirrored, nodes, same_bits
 
 TREES = [
     (tfper.SumTree, np.sum, 0),
@@ -139,3 +139,16 @@ def test_checkpoint_restores_only_into_the_same_tree(tmp_path):
     for other, cause in (tfper.SumTree(22), "capacity"), (tfper.MaxTree(21), "kind"):
         with pytest.raises(ValueError, match=cause):
             tf.train.Checkpoint(tree=other).read(path)
+
+
+def test_a_tree_built_in_a_scope_is_one_tree_for_all_replicas():
+    strategy = mirrored(2)
+    with strategy.scope():
+        tree = tfper.SumTree(4)
+        tree.update([3], [5])
+
+    def update():
+        tree.update([tf.distribute.get_replica_context().replica_id_in_sync_group], [1])
+
+    tf.function(lambda: strategy.run(update))()
+    assert tree.get([0, 1, 2, 3]).numpy().tolist() == [1, 1, 0, 5]

@@ -10,16 +10,12 @@ from tfper._sampling.draws import SampleInfo
 from tfper._trees import MaxTree, MinTree, SumTree
 
 if TYPE_CHECKING:
-    from tfper._agents.buffer import TFPrioritizedReplayBuffer as TFPrioritizedReplayBuffer
-    from tfper._agents.learner import PrioritizedLearner as PrioritizedLearner
-    from tfper._agents.train_step import make_train_step as make_train_step
+    from tfper.agents import PrioritizedLearner as PrioritizedLearner
+    from tfper.agents import TFPrioritizedReplayBuffer as TFPrioritizedReplayBuffer
+    from tfper.agents import make_train_step as make_train_step
 
 # These load TF-Agents on first use. They stay out of `__all__`, so that `import *` does not.
-_ADAPTER_MODULES = {
-    "PrioritizedLearner": "learner",
-    "TFPrioritizedReplayBuffer": "buffer",
-    "make_train_step": "train_step",
-}
+_ADAPTER = ("PrioritizedLearner", "TFPrioritizedReplayBuffer", "make_train_step")
 
 __all__ = [
     "MaxTree",
@@ -34,6 +30,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _ADAPTER_MODULES:
+    if name not in _ADAPTER:
         raise AttributeError(f"module 'tfper' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"tfper._agents.{_ADAPTER_MODULES[name]}"), name)
+    return getattr(importlib.import_module("tfper.agents"), name)

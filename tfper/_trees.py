@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfper._inputs import checks
-from tfper._math import descent, levels, uniforms
+from tfper._math import descent, levels
 from tfper._state import checkpoint
 from tfper._state.checkpoint import Facts, Tensors
 from tfper._state.nodes import Nodes
@@ -53,12 +53,13 @@ class _Programs:
         return self.nodes.reduction.reduce(self._masked(self.nodes.array.read(indices), used))
 
     def find(self, prefix_sums: tf.Tensor) -> tf.Tensor:
-        return self.nodes.descend(descent.find, prefix_sums)
+        return self.nodes.find(prefix_sums)
 
-    def sample(self, seed: tf.Tensor, count: int | tf.Tensor) -> tf.Tensor:
-        counter = tf.pad(seed[1:], [[0, 1]])
-        points = uniforms.uniforms(seed[0], counter, [self.nodes.layout.depth, count], self.dtype)
-        return self.nodes.descend(descent.draw_stratified, points)
+    def sample(
+        self, seed: tf.Tensor, count: int | tf.Tensor, room: int | tf.Tensor | None
+    ) -> tf.Tensor:
+        counter, room = tf.pad(seed[1:], [[0, 1]]), count if room is None else room
+        return self.nodes.draw(descent.draw_stratified, seed[0], counter, count, room)
 
     def _masked(self, values: tf.Tensor, used: tf.Tensor) -> tf.Tensor:
         return tf.where(used, values, tf.constant(self.nodes.reduction.identity, self.dtype))
@@ -87,9 +88,9 @@ class _Contents:
     def dtypes(self, version: int) -> dict[str, tf.DType]:
         return {"leaves": self._tree.dtype}
 
-    def restore(self, tensors: Tensors, version: int) -> None:
+    def restore(self, tensors: Tensors, version: int) -> Any:
         leaves = tf.ensure_shape(tensors["leaves"], [self._tree.capacity])
-        self._placement.run(_Programs.set_leaves, leaves=leaves)
+        return self._placement.run(_Programs.set_leaves, leaves=leaves)
 
 
 class _Tree(checkpoint.Checkpointed):
@@ -103,17 +104,20 @@ class _Tree(checkpoint.Checkpointed):
             raise ValueError(f"capacity must be at most 2^30, not {capacity}.")
         self._dtype = tf.as_dtype(dtype)
         checks.choice("dtype", self._dtype, (tf.float32, tf.float64))
-        self._placement = Placement(
+        self._allocate(Placement)
+
+    def _build(self, placement: type[Placement]) -> _Contents:
+        self._placement = placement(
             lambda variables: _Programs(variables, self._REDUCTION, self._capacity, self._dtype)
         )
-        self._keep_in_checkpoints(_Contents(self._placement))
+        return _Contents(self._placement)
 
     @property
     def variables(self) -> tuple[tf.Variable, ...]:
         return (self._placement.variables["nodes"],)
 
     @do_not_convert
-    def update(self, indices: Any, values: Any) -> None:
+    def update(self, indices: Any, values: Any) -> Any:
         """Sets leaves. Of duplicate indices the largest value wins.
 
         NaN is skipped, and in a `SumTree` so are negative and infinite values. An index out of
@@ -123,14 +127,17 @@ class _Tree(checkpoint.Checkpointed):
         values = checks.reals("values", values, self._dtype)
         values = checks.one_for_each("values", values, "indices", indices)
         with self._require_in_range(indices):
-            self._placement.run(_Programs.update, indices=checks.vector(indices), values=values)
+            done = self._placement.run_padded(
+                _Programs.update, indices=checks.vector(indices), values=values
+            )
+        return done  # None, except for a session.
 
     @do_not_convert
     def get(self, indices: Any) -> tf.Tensor:
         """Returns leaves. Under XLA, an index out of range reads as an unwritten leaf."""
         indices = checks.integers("indices", indices)
         with self._require_in_range(indices):
-            values = self._placement.run(_Programs.get, indices=checks.vector(indices))
+            values = self._placement.run_padded(_Programs.get, indices=checks.vector(indices))
         return checks.shaped_like(values, indices)
 
     @do_not_convert
@@ -170,7 +177,7 @@ class SumTree(_Tree):
         While any leaf is positive, the result is a positive leaf, whatever the input.
         """
         prefix_sums = checks.reals("prefix_sums", prefix_sums, self._dtype)
-        leaves = self._placement.run(_Programs.find, prefix_sums=checks.vector(prefix_sums))
+        leaves = self._placement.run_padded(_Programs.find, prefix_sums=checks.vector(prefix_sums))
         return checks.shaped_like(leaves, prefix_sums)
 
     @do_not_convert
@@ -184,4 +191,7 @@ class SumTree(_Tree):
         if not seed.shape.is_compatible_with([2]):
             raise ValueError(f"seed must be a pair of integers, not of shape {seed.shape}.")
         seed = tf.ensure_shape(seed, [2])
-        return self._placement.run(_Programs.sample, seed=seed, count=count)
+        with checks.result_fits("count", count, tf.int32.size):
+            return self._placement.sizes.counted(
+                lambda **size: self._placement.run(_Programs.sample, seed=seed, **size), count
+            )

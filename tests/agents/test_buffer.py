@@ -9,8 +9,8 @@ from tf_agents.replay_buffers import replay_buffer, tf_uniform_replay_buffer
 from tf_agents.specs import array_spec
 from tf_agents.utils import common
 
-import tfper
-from tests.support import agents
+import tfper.agents
+from tests.support import agents, buffers
 from tests.support.buffers import NUMBER, mirrored
 
 Uniform = tf_uniform_replay_buffer.TFUniformReplayBuffer
@@ -95,6 +95,42 @@ def test_a_dataset_sees_new_priorities_and_can_be_unbatched():
     assert next(iter(rows.batch(6)))[1].keys.numpy().tolist() == [1] * 6
     with pytest.raises(tf.errors.InvalidArgumentError, match="too few frames"):
         next(iter(buffer.as_dataset(4, 2)))
+
+
+def test_rebatched_rows_span_the_history():
+    """As TF-Agents' SAC program cuts them up."""
+    buffer = tfper.TFPrioritizedReplayBuffer(NUMBER, 1, 1000, seed=0)
+    buffers.loop(lambda i: buffer.add_batch([tf.cast(i, tf.int64)]))(tf.constant(1000))
+    rows = buffer.as_dataset(320, 2).unbatch().filter(lambda items, _: items[0] % 50 > 0)
+    batches = list(rows.batch(64).take(10))
+    assert np.mean([np.ptp(items) for items, _ in batches]) > 900
+    for items, info in batches:
+        np.testing.assert_array_equal(items, info.ids)
+        np.testing.assert_array_equal(items[:, 0], info.keys)
+
+
+def test_an_add_in_the_middle_of_gather_all_puts_no_frame_in_anothers_place(monkeypatch):
+    buffer = counting(7)
+    run = buffer._placement.run
+
+    def add_before_reading(program, **arguments):
+        if program.__name__ == "history":
+            buffer.add_batch([7, 107, 207])
+        return run(program, **arguments)
+
+    monkeypatch.setattr(buffer._placement, "run", add_before_reading)
+    assert buffer.gather_all()[1].numpy().tolist() == [103, 104, 105, 106, 107]
+
+
+def test_the_single_pass_leaves_out_what_is_overwritten_before_its_turn():
+    buffer = counting(5)
+    elements = iter(buffer.as_dataset(single_deterministic_pass=True))
+    next(elements)
+    for time in 5, 6:
+        buffer.add_batch(np.int64([0, 100, 200]) + time)
+    rest = [(int(item), int(info.ids)) for item, info in elements]
+    assert all(item % 100 == id_ for item, id_ in rest)
+    assert [item for item, _ in rest][-6:] == [102, 103, 104, 202, 203, 204]
 
 
 def test_checkpointer_restores_ours_and_refuses_a_uniform_buffers(tmp_path):

@@ -11,6 +11,7 @@ import tensorflow as tf
 import tf_keras
 from tf_agents.agents import tf_agent
 from tf_agents.agents.categorical_dqn import categorical_dqn_agent
+from tf_agents.agents.cql import cql_sac_agent
 from tf_agents.agents.ddpg import actor_network, ddpg_agent
 from tf_agents.agents.dqn import dqn_agent
 from tf_agents.agents.random import random_agent
@@ -19,6 +20,7 @@ from tf_agents.agents.td3 import td3_agent
 from tf_agents.keras_layers import dynamic_unroll_layer
 from tf_agents.networks import actor_distribution_network, categorical_q_network, network
 from tf_agents.specs import tensor_spec
+from tf_agents.trajectories import trajectory
 
 import tfper
 from tests.support import agents
@@ -112,17 +114,21 @@ class Critic(network.Network):
         return (self.dense(inputs[0]) + 0 * inputs[1])[:, 0], network_state
 
 
+def stochastic_actor():
+    return actor_distribution_network.ActorDistributionNetwork(
+        TIME_STEP.observation,
+        FORCE,
+        continuous_projection_net=tanh_normal_projection_network.TanhNormalProjectionNetwork,
+    )
+
+
 @pytest.mark.parametrize("kind", [sac_agent.SacAgent, td3_agent.Td3Agent, ddpg_agent.DdpgAgent])
 def test_actor_critic(kind):
     critic, options = Critic(), {}
     actor = actor_network.ActorNetwork(TIME_STEP.observation, FORCE)
     if kind is sac_agent.SacAgent:
         options = {"alpha_optimizer": agents.sgd(), "critic_loss_weight": 1}
-        actor = actor_distribution_network.ActorDistributionNetwork(
-            TIME_STEP.observation,
-            FORCE,
-            continuous_projection_net=tanh_normal_projection_network.TanhNormalProjectionNetwork,
-        )
+        actor = stochastic_actor()
     agent = kind(
         TIME_STEP,
         FORCE,
@@ -157,6 +163,61 @@ def test_an_unknown_agent_needs_an_error_function():
         tfper.make_train_step(agent, prepared(agent), 5, num_steps=2)
     options = {"num_steps": 2, "error_fn": lambda experience, _: 2 * experience.reward[:, 0]}
     assert train_once(agent, "eager", **options).tolist() == [2, 6]
+
+
+@pytest.mark.parametrize("make", [agents.dqn, lambda: categorical(gamma=0)])
+def test_stored_transitions_train_as_windows_do(make):
+    agent, twin = make(), make()
+    for own, other in zip(agent._q_network.variables, twin._q_network.variables, strict=True):
+        own.assign(other)
+    windows = prepared(twin)
+    transitions = trajectory.to_transition(windows.gather_all())
+    spec = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape[2:], x.dtype), transitions)
+    buffer = tfper.TFPrioritizedReplayBuffer(spec, 1, 8, alpha=1, beta=1, epsilon=0)
+    for time, priority in enumerate([10, 40]):
+        buffer.add_batch(tf.nest.map_structure(lambda x, t=time: x[:, t], transitions), [priority])
+    for learner, source in (agent, buffer), (twin, windows):
+        tfper.make_train_step(learner, source, 5)()
+    np.testing.assert_allclose(buffer.priorities([0, 1]), windows.priorities([0, 1]), 1e-6)
+    np.testing.assert_allclose(agent._q_network.variables[0], twin._q_network.variables[0], 1e-6)
+
+
+def test_a_subclass_that_changes_the_loss_warns_by_name(recwarn):
+    class Regularised(dqn_agent.DdqnAgent):
+        def _loss(self, *arguments, **keywords):
+            return super()._loss(*arguments, **keywords)
+
+    for agent in agents.dqn(dqn_agent.DdqnAgent), categorical():
+        tfper.make_train_step(agent, prepared(agent), 5)
+    assert not [warning for warning in recwarn if "unchecked" in str(warning.message)]
+    with pytest.warns(UserWarning, match="Regularised changes _loss of DqnAgent.*unchecked"):
+        np.testing.assert_allclose(train_once(agents.dqn(Regularised), "eager"), REWARDS)
+
+
+def test_cql_runs_with_a_warning():
+    options = {"cql_alpha": 1.0, "num_cql_samples": 2, "include_critic_entropy_term": False}
+    optimizers = {f"{name}_optimizer": agents.sgd() for name in ("actor", "critic", "alpha")}
+    agent = cql_sac_agent.CqlSacAgent(
+        TIME_STEP,
+        FORCE,
+        critic_network=Critic(),
+        actor_network=stochastic_actor(),
+        use_lagrange_cql_alpha=False,
+        gamma=0,
+        **optimizers,
+        **options,
+    )
+    with pytest.warns(UserWarning, match="CqlSacAgent changes .*unchecked"):
+        np.testing.assert_allclose(train_once(agent, "eager"), REWARDS)
+
+
+def test_the_learners_categorical_loss_is_weighted(tmp_path):
+    counter = tf.Variable(0, dtype=tf.int64)
+    agent = categorical(gamma=0, train_step_counter=counter)
+    for variable in agent._q_network.variables:
+        variable.assign(tf.zeros_like(variable))
+    learner = tfper.PrioritizedLearner(str(tmp_path), counter, agent, prepared(agent), 5)
+    assert float(learner.loss().loss) == pytest.approx(np.log(5) * (1 + 4 / 4) / 5)
 
 
 def test_bad_arguments_are_named():

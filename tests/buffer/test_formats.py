@@ -33,7 +33,7 @@ def test_released_checkpoints_still_resume(name):
         buffer = restored[kind]
         assert buffers.variable(buffer, "seed") == 1
         for time in range(5, 12):
-            stored = buffer._read(tf.constant([2 * time + 2, 2 * time + 3], tf.int64))
+            stored = buffer.read([2 * time + 2, 2 * time + 3])[0]
             np.testing.assert_equal(tf.nest.map_structure(np.array, stored), resume.frames(time))
 
         record = resume.train(buffer, resume.FUTURE, drawing(iter(expected[KEYS::10])))
@@ -70,7 +70,7 @@ def next_release(monkeypatch, retrace):
         monkeypatch.setattr(formats, "UPGRADES", [*formats.UPGRADES, Doubling])
         retrace()
         buffer = numbers(4)
-        buffer._saver._contents.facts["colour"] = "blue"
+        buffer._saver.contents.facts["colour"] = "blue"
         return buffer
 
     return start
@@ -91,3 +91,13 @@ def test_a_later_format_takes_the_step_from_this_one(next_release, tmp_path):
     assert by_item(later.buffer) == {0: 0.25, 1: 0.75}
     with pytest.raises(ValueError, match=f"format version is {len(formats.UPGRADES) + 1}"):
         tf.train.Checkpoint(buffer=today).read(new)
+
+
+def test_a_torn_checkpoint_of_format_1_is_refused():
+    reader = tf.train.load_checkpoint(f"{FIXTURES}/format1-tf2.22")
+    buffer = resume.build()[0]["plain"]
+    contents, before = buffer._saver.contents, buffers.state(buffer)
+    tensors = {n: reader.get_tensor(f"plain/_state/.ATTRIBUTES/{n}") for n in contents.dtypes(1)}
+    with pytest.raises(ValueError, match="while this checkpoint was being saved"):
+        contents.restore(tensors | {"shard_0_adds_during_save": np.int64(2)}, 1)
+    assert buffers.state(buffer) == before

@@ -150,7 +150,7 @@ class Machine(stateful.RuleBasedStateMachine):
         keys = np.arange(-len(by_slot) - 1, 1) + model.next_key
         expected = [frames[key].priority if key in frames else 0 for key in keys]
         assert buffers.same_bits(self.buffer.priorities(keys), np.float32(expected))
-        stored = {n: v.numpy().tolist() for n, v in self.buffer._read(tf.constant(keys)).items()}
+        stored = {n: v.numpy().tolist() for n, v in self.buffer.read(keys)[0].items()}
         for i, key in enumerate(keys):
             assert key not in frames or frames[key].fields == {n: v[i] for n, v in stored.items()}
 

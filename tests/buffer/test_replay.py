@@ -148,3 +148,27 @@ def test_it_works_while_functions_run_eagerly():
         assert by_item(add(numbers(2), [1])) == {0: 1}
     finally:
         tf.config.run_functions_eagerly(False)
+
+
+@pytest.mark.parametrize("beta", [np.nan, np.inf, -np.inf, 40, 3e38])
+@pytest.mark.parametrize("count", [None, 256])
+def test_weights_are_finite_for_any_beta(beta, count):
+    buffer = add(numbers(1, environments=64, beta=tf.Variable(beta, dtype=tf.float32)), [])
+    buffer.add_batch(np.arange(64), [100] + [0.01] * 63)
+    weights = [buffer.sample(count)[1].weights for _ in range(600 if count is None else 2)]
+    assert np.isfinite(weights).all() and np.min(weights) >= 0
+    assert np.max(weights) >= 1
+
+
+def test_an_absurd_result_is_refused_before_anything_runs(mode):
+    buffer = tfper.PrioritizedReplay(tf.TensorSpec([1024]), 1, 4)
+    buffer.add_batch(np.ones((1, 1024)))
+    before = buffers.state(buffer)
+    for arguments in (10**8,), (2**22, 3), (None, 10**8):
+        with pytest.raises(ValueError, match=r"sample_batch_size.*2\^35 bytes"):
+            InMode(mode, buffer).sample(*arguments)
+    with pytest.raises(ValueError, match=r"keys.*2\^35 bytes"):
+        InMode(mode, buffer).read(np.zeros(2**23 + 1, np.int64))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"2\^35 bytes"):
+        InMode("graph", buffer).sample(tf.constant(10**8))
+    assert buffers.state(buffer) == before

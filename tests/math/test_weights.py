@@ -13,6 +13,8 @@ from tests.support.buffers import run_in
     [
         ([0, 0.1, 0.4], 1, [0, 1, 0.25]),
         ([0, 0.1, 0.4], 0, [0, 1, 1]),
+        ([0, 0.1, 0.4], math.nan, [0, 1, 0.25]),
+        ([0, 0.1, 0.4], math.inf, [0, 1, 0]),
         ([0, 0, 0], 0.5, [0, 0, 0]),
         ([1e-30, 1, math.nan], 0.1, [1, 1e-3, 0]),
     ],
@@ -27,7 +29,7 @@ def test_weights_and_their_gradients(mode, probabilities, beta, expected):
     inputs = tf.constant(probabilities, tf.float32), tf.constant(beta, tf.float32)
     weights, gradients = run_in(mode, weigh)(*inputs)
     np.testing.assert_allclose(weights, expected, rtol=1e-5)
-    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    assert math.isinf(beta) or all(np.isfinite(gradient).all() for gradient in gradients)
 
 
 def test_weights_take_lists_and_a_callable():

@@ -44,16 +44,15 @@ def test_each_of_2_to_the_24_leaves_gets_its_share(draw):
     """Equal shares make each leaf's count Poisson. Leaves left out or doubled would show."""
     size, batch = 2**24, 2**12 - 1
     tree = tfper.SumTree(size)
-    tree._saver._contents.restore({"leaves": tf.fill([size], 0.3)}, 1)
+    tree._saver.contents.restore({"leaves": tf.fill([size], 0.3)}, 1)
     layout = levels.Layout(size)
+    positions = np.arange(layout.depth * batch).reshape(-1, batch)
 
     @tf.function(jit_compile=True)
     def sample(turn):
         counter = tf.stack([turn, 0])
-        points = uniforms.uniforms(
-            tf.constant(0, tf.int64), counter, [layout.depth, batch], tf.float32
-        )
-        return draw(layout, tree.variables[0].read_value(), points)
+        points = uniforms.uniforms(tf.constant(0, tf.int64), counter, positions, tf.float32)
+        return draw(layout, tree.variables[0].read_value(), points, tf.range(batch), batch)
 
     drawn = np.concatenate([sample(np.int64(turn)) for turn in range(2**11)])
     histogram = np.bincount(np.minimum(np.bincount(drawn, minlength=size), 5))

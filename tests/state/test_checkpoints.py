@@ -1,3 +1,5 @@
+import concurrent.futures
+import itertools
 import json
 import signal
 import threading
@@ -9,6 +11,8 @@ import tensorflow as tf
 import tfper
 from tests.support import buffers, resume
 from tests.support.buffers import EPISODIC, add, by_item, numbers
+
+ASYNCHRONOUSLY = tf.train.CheckpointOptions(experimental_enable_async_checkpoint=True)
 
 
 def write(folder, buffer):
@@ -71,50 +75,94 @@ def test_it_is_saved_from_a_graph(tmp_path):
     assert by_item(twin) == {0: 0.25, 1: 0.75}
 
 
-def test_an_add_during_a_save_is_refused_on_restore(tmp_path, monkeypatch):
-    buffer, twin = add(numbers(8), [1]), numbers(8)
+@pytest.mark.parametrize("adding", [False, True])
+def test_frames_are_copied_for_a_save_only_if_an_add_comes_between(tmp_path, monkeypatch, adding):
+    buffer, twin, copied = add(numbers(8), [1]), numbers(8), []
     run = buffer._placement.run
 
     def add_before_the_last_read(program, **arguments):
         if arguments.get("names"):
-            add(buffer, [1])
+            if adding and not copied:
+                add(buffer, [3], start=1)
+            copied.extend(arguments["names"])
         return run(program, **arguments)
 
     monkeypatch.setattr(buffer._placement, "run", add_before_the_last_read)
-    with pytest.warns(RuntimeWarning, match="Pause all writers"):
-        path = write(tmp_path, buffer)
-    with pytest.raises(ValueError, match="while this checkpoint was being saved"):
-        read(path, twin)
-    assert twin.num_frames() == 0
+    read(write(tmp_path, buffer), twin)
+    assert ("frames_0" in copied) == adding
+    assert by_item(twin) == ({0: 0.25, 1: 0.75} if adding else {0: 1})
 
 
-@pytest.mark.parametrize("adding", [True, False])
-def test_a_save_beside_a_writer_is_consistent_or_refused(tmp_path, adding):
-    buffer, twin, stop = add(numbers(8), range(1, 9)), numbers(8), threading.Event()
+@pytest.mark.parametrize(
+    ("options", "saving"),
+    [({}, "plainly"), ({"frame_stack": 2}, "plainly"), ({}, "in a graph"), ({}, "asynchronously")],
+)
+def test_every_save_beside_a_writer_holds_one_moment(tmp_path, options, saving):
+    """Each of three tables holds the frame's key, and so does its priority."""
+    spec = {**EPISODIC, "observation": tf.TensorSpec([512, 2]), "large": tf.TensorSpec([128])}
+    buffer, twin = (tfper.PrioritizedReplay(spec, 1, 16, **options) for _ in range(2))
+    stop = threading.Event()
 
-    def keep_writing():
-        number = 8
-        while not stop.wait(0.001):
-            if adding:
-                add(buffer, [number + 1], start=number)
-            else:
-                buffer.update_priorities(np.arange(8), np.full(8, number))
-            number += 1
+    def add_frame(key):
+        frame = {name: np.ones([1, *s.shape], int) for name, s in spec.items()}
+        frame["observation"] *= [key - 1, key]
+        frame["large"] *= key
+        buffer.add_batch(frame | {"discount": [key]}, [key])
 
-    writer = threading.Thread(target=keep_writing)
-    writer.start()
-    try:
-        for _ in range(30):
-            try:
-                read(write(tmp_path, buffer), twin)
-            except ValueError as error:
-                assert adding and "being saved" in str(error)
-                continue
-            items, info = twin.sample(64)
-            assert buffers.same_bits(items, info.keys)
-            assert twin.stats().max_priority.numpy() == buffers.variable(
-                twin, "max_seen"
-            ).numpy().view(np.float32)
-    finally:
-        stop.set()
-        writer.join()
+    def keep_adding():
+        for key in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(1)):
+            add_frame(key)
+
+    checkpoint = tf.train.Checkpoint(buffer=buffer)
+    manager = tf.train.CheckpointManager(checkpoint, str(tmp_path), max_to_keep=1)
+    save = {
+        "plainly": manager.save,
+        "in a graph": tf.function(lambda: checkpoint.write(f"{tmp_path}/saved")),
+        "asynchronously": lambda: (manager.save(options=ASYNCHRONOUSLY), manager.sync())[0],
+    }[saving]
+    add_frame(0)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        writer, newest = thread.submit(keep_adding), []
+        try:
+            for _ in range(20):
+                path = tf.constant(save()).numpy().decode()
+                read(path, twin).expect_partial()
+                newest.append(int(twin.stats().max_priority))
+                keys = np.arange(max(newest[-1] - 15, 0), newest[-1] + 1)
+                items, live = twin.read(np.append(keys, newest[-1] + 1))
+                assert live.numpy().tolist() == [True] * len(keys) + [False]
+                for got in items["discount"], items["large"][:, 0], items["observation"][:, 0, 1]:
+                    np.testing.assert_array_equal(got[:-1], keys)
+                np.testing.assert_array_equal(twin.priorities(keys), keys)
+        finally:
+            stop.set()
+        writer.result()
+    assert len(set(newest)) > 10
+
+
+def test_an_asynchronous_save_holds_the_state_of_its_call(tmp_path, monkeypatch):
+    buffer, tree, go_on = numbers(64), tfper.SumTree(2), threading.Semaphore(0)
+    checkpoint = tf.train.Checkpoint(buffer=buffer, tree=tree)
+    write_now = tf.train.Checkpoint._write
+
+    def write_late(self, path, options=None, *rest, **keywords):
+        if threading.current_thread() is not threading.main_thread():
+            assert go_on.acquire(timeout=60)
+        return write_now(self, path, options, *rest, **keywords)
+
+    monkeypatch.setattr(tf.train.Checkpoint, "_write", write_late)
+    for frames in 1, 32:  # Later saves take another way through TensorFlow than the first.
+        add(buffer, [1]), tree.update([0], [frames])
+        path = checkpoint.save(f"{tmp_path}/saved", ASYNCHRONOUSLY)
+        add(buffer, [1] * 30), tree.update([0], [0])
+        go_on.release()
+        checkpoint.sync()
+        twin = tf.train.Checkpoint(buffer=numbers(64), tree=tfper.SumTree(2))
+        twin.restore(path).assert_consumed()
+        assert (twin.buffer.num_frames(), twin.tree.reduce()) == (frames, frames)
+
+
+def test_a_checkpoint_of_another_kind_of_object_is_refused(tmp_path):
+    path = write(tmp_path, tf.train.Checkpoint(table=tf.Variable(1.0)))
+    with pytest.raises(ValueError, match="another kind of object, with a part named 'table'"):
+        read(path, numbers(8))

@@ -9,7 +9,7 @@ def test_keys_and_counters_pass_a_power_of_two(frames):
     first = frames // 2 - 4
     variable(buffer, "adds").assign(first)
     variable(buffer, "draws").assign(frames - 1)
-    variable(buffer, "refusals").assign([frames - 1, 0, 0])
+    variable(buffer, "irregular_updates").assign([frames - 1, 0, 0])
     for step in range(first, first + 7):
         buffer.add_batch([2 * step, 2 * step + 1])
     items, info = buffer.sample(12, 2)

@@ -78,6 +78,40 @@ def test_variants(options):
     assert work_in("sausua", **options) == []
 
 
+def when(condition, body):
+    """The manual's branch that never copies."""
+    tf.while_loop(lambda due: due, lambda _: (body(), [False])[1], [condition])
+
+
+@pytest.mark.parametrize(
+    ("form", "free"),
+    [
+        (lambda p, add, learn: tf.cond(p, learn, lambda: ()), True),
+        (lambda p, add, learn: (add(), tf.cond(p, learn, lambda: ())), True),
+        (lambda p, add, learn: (when(p, add), when(~p, learn)), True),
+        (lambda p, add, learn: tf.cond(p, add, learn), False),
+    ],
+)
+@pytest.mark.parametrize("looped", [False, True])
+def test_branches(form, free, looped):
+    """The manual lists these forms. If XLA learns to run the last in place, it can say less."""
+    buffer = tfper.PrioritizedReplay(buffers.EPISODIC, 4, CAPACITY // 4)
+
+    def add():
+        return buffer.add_batch({n: tf.ones([4], s.dtype) for n, s in buffers.EPISODIC.items()})
+
+    def learn():
+        items, info = buffer.sample(8, 2)
+        return buffer.update_priorities(info.keys, items["discount"][:, 0])
+
+    def turn(i):
+        form(i % 3 == 0, add, learn)
+        return [i + 1]
+
+    program = (lambda i: tf.while_loop(lambda i: i < 100, turn, [i])) if looped else turn
+    assert (hlo.whole_array_work(optimized_hlo(program, tf.constant(0)), LARGE) == []) == free
+
+
 def test_trees():
     tree = tfper.SumTree(CAPACITY)
 

@@ -73,7 +73,8 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
     ) -> tf.data.Dataset:
         """Returns endless draws of `(items, info)`, or one pass over the frames, oldest first.
 
-        In the single pass, `info.probabilities` and `info.weights` are 1.
+        In the single pass, `info.probabilities` and `info.weights` are 1, and an element is left
+        out if one of its frames is overwritten before its turn.
         """
         if self._sharded:
             raise RuntimeError(
@@ -110,8 +111,15 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
         sequence_preprocess_fn: None,
         num_parallel_calls: Any,
     ) -> tf.data.Dataset:
-        def draw(_: tf.Tensor) -> tuple[Any, SampleInfo]:
-            return self.sample(sample_batch_size, num_steps)
+        def draw(turn: tf.Tensor) -> tuple[Any, SampleInfo]:
+            items, info = self.sample(sample_batch_size, num_steps)
+            if sample_batch_size is None:
+                return items, info
+            # Stratified rows come in storage order, and users cut a dataset's batches up anew.
+            seed = [turn, tf.reduce_sum(info.keys)]
+            order = tf.argsort(tf.random.stateless_uniform(tf.shape(info.keys), seed))
+            order = tf.ensure_shape(order, info.keys.shape)
+            return tf.nest.map_structure(lambda rows: tf.gather(rows, order), (items, info))
 
         # A prefetched batch would be drawn with old priorities.
         options = tf.data.Options()
@@ -120,13 +128,7 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
         return tf.data.Dataset.counter().map(draw, num_parallel_calls).with_options(options)
 
     def _gather_all(self) -> Any:
-        keys, _ = self._stored("gather_all")
-        # XLA compiles for each shape, so the length is rounded up to a power of two.
-        length = tf.shape(keys)[1]
-        powers = tf.minimum(2 ** tf.range(31), self._max_length)
-        padded = tf.reduce_min(tf.boolean_mask(powers, powers >= length))
-        items = self._read(tf.pad(keys, [[0, 0], [0, padded - length]]))
-        return tf.nest.map_structure(lambda field: field[:, :length], items)
+        return self._history("gather_all")
 
     def _single_deterministic_pass_dataset(
         self,
@@ -154,15 +156,17 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
             whole = batched or self._drop_remainder
             return windows.flat_map(lambda window: window.batch(num_steps, whole)).map(swap_time)
 
-        def read(frames: tf.Tensor) -> tuple[Any, SampleInfo]:
+        def read(frames: tf.Tensor) -> tuple[tuple[Any, SampleInfo], tf.Tensor]:
             keys, ids = tf.unstack(frames, axis=-1)
             first_keys = keys if num_steps is None else keys[..., 0]
             ones = tf.ones_like(first_keys, tf.float32)
-            return self._read(keys), SampleInfo(ids, ones, ones, first_keys)
+            items, live = self.read(keys)
+            return (items, SampleInfo(ids, ones, ones, first_keys)), tf.reduce_all(live)
 
         # Starting from `range` has each new iterator look at the buffer afresh.
         dataset = tf.data.Dataset.range(1).flat_map(walk_environments).flat_map(walk_frames)
-        return dataset.map(read, num_parallel_calls)
+        dataset = dataset.map(read, num_parallel_calls)
+        return dataset.filter(lambda _, live: live).map(lambda element, _: element)
 
     def _refuse_dropping_all(self, name: str, value: Any, limit_name: str) -> None:
         value, limit = checks.static(value), getattr(self, f"_{limit_name}")

@@ -8,6 +8,7 @@ from tf_agents.agents import tf_agent
 from tf_agents.train import learner
 
 from tfper._agents import train_step as train_steps
+from tfper._agents import trainers
 from tfper._buffer.replay import PrioritizedReplay
 
 
@@ -38,11 +39,11 @@ class PrioritizedLearner(learner.Learner):
         self._step = train_steps.make_train_step(
             agent, buffer, sample_batch_size, num_steps=num_steps, error_fn=error_fn
         )
-        num_steps = train_steps.window_length(agent, num_steps)
+        num_steps = train_steps.window_length(agent, buffer, num_steps)
 
         def weighted_loss() -> tf_agent.LossInfo:
             experience, info = buffer.sample(sample_batch_size, num_steps)
-            return agent.loss(experience, weights=info.weights)
+            return trainers.weighted_loss(agent, experience, info.weights)
 
         self._weighted_loss = weighted_loss
         self._experience_iterator = None
@@ -58,7 +59,10 @@ class PrioritizedLearner(learner.Learner):
         experience_and_sample_info: Any = None,
         reduce_op: tf.distribute.ReduceOp = tf.distribute.ReduceOp.SUM,
     ) -> tf_agent.LossInfo:
-        """Returns `agent.loss` on the given batch, or on a new one. It changes no priority."""
+        """Returns `agent.loss` on the given batch, or the weighted loss on a new one.
+
+        It changes no priority.
+        """
         if experience_and_sample_info is not None:
             return super().loss(experience_and_sample_info, reduce_op)
 

@@ -39,7 +39,7 @@ def make_train_step(
     if not isinstance(buffer, PrioritizedReplay):
         raise TypeError(f"buffer must be a TFPrioritizedReplayBuffer, not {type(buffer).__name__}.")
     checks.count("sample_batch_size", sample_batch_size)
-    num_steps = window_length(agent, num_steps)
+    num_steps = window_length(agent, buffer, num_steps)
     trainer = trainers.trainer_for(agent)
     if trainer is None and error_fn is None:
         raise ValueError(
@@ -63,9 +63,20 @@ def make_train_step(
     return step
 
 
-def window_length(agent: tf_agent.TFAgent, num_steps: int | None) -> int:
-    """Returns the number of frames in the windows that `agent` is trained on."""
+def window_length(
+    agent: tf_agent.TFAgent, buffer: PrioritizedReplay, num_steps: int | None
+) -> int | None:
+    """Returns the number of frames in the windows that `agent` is trained on.
+
+    It is None for stored transitions, which only a recurrent agent takes with a time axis.
+    """
     own = agent.train_sequence_length
+    if (
+        own is not None
+        and num_steps in (None, 1, own)
+        and trainers.is_transition(buffer._frame_spec)
+    ):
+        return None
     if own is None and num_steps is None:
         raise ValueError(f"{type(agent).__name__} takes sequences of any length: pass num_steps.")
     num_steps = checks.positive_int("num_steps", own if num_steps is None else num_steps)

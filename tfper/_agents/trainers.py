@@ -5,11 +5,12 @@ their variables and optimizers and has one attribute replaced. The user's agent 
 """
 
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tf_agents.agents import tf_agent
+from tf_agents.agents import data_converter, tf_agent
 from tf_agents.agents.categorical_dqn import categorical_dqn_agent
 from tf_agents.agents.ddpg import ddpg_agent
 from tf_agents.agents.dqn import dqn_agent
@@ -25,25 +26,58 @@ Trainer = Callable[[Any, Any, tf.Tensor], tuple[tf_agent.LossInfo, tf.Tensor]]
 
 
 def trainer_for(agent: Any) -> Trainer | None:
+    """Returns the trainer of the agent's kind. A subclass with a loss of its own gets a warning."""
+    parent = next((kind for kind in _TRAINERS if isinstance(agent, kind)), None)
+    if parent is None:
+        return None
+    name, is_categorical = type(agent).__name__, _TRAINERS[parent] is _train_categorical
+    if is_categorical and agent._q_network.state_spec:
+        raise ValueError(
+            f"{name} with a recurrent network is not supported. Use DqnAgent, or a network "
+            "without state."
+        )
+    changed = [
+        method
+        for method in dir(parent)
+        if method.endswith(("loss", "train"))
+        and getattr(type(agent), method) is not getattr(parent, method)
+    ]
+    if changed:
+        replaced = " A weighted cross-entropy takes the place of its _loss." * is_categorical
+        warnings.warn(
+            f"{name} changes {', '.join(changed)} of {parent.__name__}, so its use of importance "
+            f"weights is unchecked. Make sure that every term of its loss applies them.{replaced}",
+            stacklevel=3,
+        )
+    return _TRAINERS[parent]
+
+
+def weighted_loss(agent: Any, experience: Any, weights: tf.Tensor) -> tf_agent.LossInfo:
+    """Returns the loss without training."""
     if isinstance(agent, categorical_dqn_agent.CategoricalDqnAgent):
-        if agent._q_network.state_spec:
-            raise ValueError(
-                f"{type(agent).__name__} with a recurrent network is not supported. Use DqnAgent, "
-                "or a network without state."
-            )
-        return _train_categorical
-    if isinstance(agent, dqn_agent.DqnAgent):
-        return _train_dqn
-    if isinstance(agent, sac_agent.SacAgent | td3_agent.Td3Agent | ddpg_agent.DdpgAgent):
-        return _train_actor_critic
-    return None
+        return _categorical_loss(agent, experience, weights, training=False)
+    return agent.loss(experience, weights=weights)
 
 
 def per_window(errors: tf.Tensor, experience: Any) -> tf.Tensor:
     """Reduces a recurrent agent's errors to one per window, leaving out boundary frames."""
     if errors.shape.rank == 1:
         return errors
-    return sequence_priority(errors, ~experience.is_boundary()[:, :-1])
+    return sequence_priority(errors, ~_as_transition(experience).time_step.is_last())
+
+
+def is_transition(value: Any) -> bool:
+    """Whether a spec or batch holds whole transitions, as agents judge it."""
+    return data_converter._is_transition_like(value)
+
+
+def _as_transition(experience: Any, gamma: Any = None) -> trajectory.Transition:
+    """Turns a window into its steps or, given `gamma`, into one n-step transition."""
+    if is_transition(experience):
+        return data_converter._as_tfa_transition(experience)
+    if gamma is None:
+        return trajectory.to_transition(experience)
+    return trajectory.to_n_step_transition(experience, gamma)
 
 
 def _train_dqn(agent: Any, experience: Any, weights: tf.Tensor) -> tuple[Any, tf.Tensor]:
@@ -66,30 +100,36 @@ def _train_actor_critic(agent: Any, experience: Any, weights: tf.Tensor) -> tupl
 def _train_categorical(agent: Any, experience: Any, weights: tf.Tensor) -> tuple[Any, tf.Tensor]:
     """The error is the cross-entropy. The agent's own loss ignores weights, so it is replaced."""
 
-    def weighted_loss(experience: Any, **_: Any) -> tf_agent.LossInfo:
-        entropies = _cross_entropies(agent, experience)
-        loss = common.aggregate_losses(
-            entropies, sample_weight=weights, regularization_loss=agent._q_network.losses
-        )
-        summaries = {
-            "critic_loss": loss.weighted,
-            "reg_loss": loss.regularization,
-            "total_loss": loss.total_loss,
-        }
-        common.summarize_scalar_dict(summaries, agent.train_step_counter, "Losses/")
-        return tf_agent.LossInfo(loss.total_loss, dqn_agent.DqnLossInfo(entropies, entropies))
+    def loss(experience: Any, **_: Any) -> tf_agent.LossInfo:
+        return _categorical_loss(agent, experience, weights, training=True)
 
-    loss_info = _replace(agent, _loss=weighted_loss)._train(experience, weights)
+    loss_info = _replace(agent, _loss=loss)._train(experience, weights)
     return loss_info, loss_info.extra.td_error
 
 
-def _cross_entropies(agent: Any, experience: Any) -> tf.Tensor:
+def _categorical_loss(
+    agent: Any, experience: Any, weights: tf.Tensor, training: bool
+) -> tf_agent.LossInfo:
+    entropies = _cross_entropies(agent, experience, training)
+    loss = common.aggregate_losses(
+        entropies, sample_weight=weights, regularization_loss=agent._q_network.losses
+    )
+    summaries = {
+        "critic_loss": loss.weighted,
+        "reg_loss": loss.regularization,
+        "total_loss": loss.total_loss,
+    }
+    common.summarize_scalar_dict(summaries, agent.train_step_counter, "Losses/")
+    return tf_agent.LossInfo(loss.total_loss, dqn_agent.DqnLossInfo(entropies, entropies))
+
+
+def _cross_entropies(agent: Any, experience: Any, training: bool) -> tf.Tensor:
     """Compares each row's predicted distribution of returns with its projected n-step target."""
-    now, policy_step, then = trajectory.to_n_step_transition(experience, agent._gamma)
+    now, policy_step, then = _as_transition(experience, agent._gamma)
     observation = now.observation
     if agent._observation_and_action_constraint_splitter:
         observation, _ = agent._observation_and_action_constraint_splitter(observation)
-    logits, _ = agent._q_network(observation, step_type=now.step_type, training=True)
+    logits, _ = agent._q_network(observation, step_type=now.step_type, training=training)
     chosen = tf.gather(logits, tf.reshape(policy_step.action, [-1]), batch_dims=1)
     returns = (
         agent._reward_scale_factor * then.reward[:, None]
@@ -105,3 +145,12 @@ def _replace(agent: Any, **attributes: Any) -> Any:
     twin = copy.copy(agent)
     vars(twin).update(attributes)
     return twin
+
+
+_TRAINERS: dict[type, Trainer] = {  # A subclass stands before its parent.
+    categorical_dqn_agent.CategoricalDqnAgent: _train_categorical,
+    dqn_agent.DqnAgent: _train_dqn,
+    sac_agent.SacAgent: _train_actor_critic,
+    td3_agent.Td3Agent: _train_actor_critic,
+    ddpg_agent.DdpgAgent: _train_actor_critic,
+}

@@ -1,6 +1,6 @@
 """What a checkpoint holds of a buffer."""
 
-import warnings
+from typing import Any
 
 import tensorflow as tf
 
@@ -9,19 +9,12 @@ from tfper._buffer.shard import Shard
 from tfper._state.checkpoint import Facts, Tensors
 from tfper._state.placement import Placement
 
-_TORN = (
-    "Another thread added frames while this checkpoint was being saved, so it is inconsistent and "
-    "cannot be restored. Pause all writers during a save."
-)
+Parts = dict[str, list[tf.Tensor]]
+"""The values of variables on each of this worker's shards."""
 
 
 class BufferContents:
-    """The variables that cannot be derived, as `shard_<replica>_<name>`.
-
-    The small ones are read by one program, so they agree with each other. Copying the frames that
-    way would double their memory, so they are read before it, where they lie. The count of frames
-    ever added is read first of all: if it has moved since, the frames may not match the rest.
-    """
+    """The variables that cannot be derived, as `shard_<replica>_<name>`."""
 
     def __init__(self, placement: Placement[Shard]) -> None:
         self._placement, self._shard = placement, placement.owner
@@ -41,21 +34,21 @@ class BufferContents:
         }
 
     def save(self) -> Tensors:
-        placement, tables = self._placement, self._shard.storage.names
-        rest = [name for name in self._shard.variables.saved if name not in tables]
-        before = [count for count, _ in placement.run_each(Shard.snapshot, names=[])]
-        with tf.control_dependencies(before):
-            parts = {name: [part.read_value() for part in placement.parts(name)] for name in tables}
-        with tf.control_dependencies(tf.nest.flatten(parts)):
-            after, small = zip(*placement.run_each(Shard.snapshot, names=rest), strict=True)
-        parts |= {name: [values[name] for values in small] for name in rest}
-        parts["adds_during_save"] = [b - a for a, b in zip(before, after, strict=True)]
-        if tf.executing_eagerly() and any(parts["adds_during_save"]):
-            warnings.warn(_TORN, RuntimeWarning, stacklevel=1)
+        """Returns each shard as it was at one moment, whatever other threads do.
+
+        One program can copy all variables at once, but that doubles the memory. So it is done only
+        if an add disturbs a reading in place. That add has had to copy the frames anyway.
+        """
+        parts, whole = self._read_in_place()
+        if not tf.executing_eagerly():
+            parts = tf.cond(whole, lambda: parts, self._copy_all)
+        elif not whole:
+            parts.clear()  # Frees the old frames before the copy is made.
+            parts = self._copy_all()
         return {
             _full_name(replica, name): part
             for name, local in parts.items()
-            for replica, part in enumerate(placement.collect(local))
+            for replica, part in enumerate(self._placement.collect(local))
         }
 
     def upgrade_facts(self, facts: Facts, version: int) -> Facts:
@@ -67,29 +60,43 @@ class BufferContents:
         own, replicas = self._shard_dtypes(version), range(self._placement.count)
         return {_full_name(replica, name): own[name] for replica in replicas for name in own}
 
-    def restore(self, tensors: Tensors, version: int) -> None:
-        torn = tf.add_n([t for name, t in tensors.items() if name.endswith("_adds_during_save")])
-        if tf.executing_eagerly() and torn != 0:
-            raise ValueError(_TORN)
+    def restore(self, tensors: Tensors, version: int) -> Any:
         placement, upgrades = self._placement, self._upgrades[version - 1 :]
         shards = [
             {name: tensors[_full_name(replica, name)] for name in self._shard_dtypes(version)}
-            for replica in placement.local_ids()
+            for replica in range(placement.count)
         ]
         for upgrade in upgrades:
             shards = [upgrade.tensors(shard) for shard in shards]
-        with tf.control_dependencies([tf.debugging.Assert(torn == 0, [_TORN])]):
-            for name in self._shard.variables.saved:
-                for shard, part in zip(shards, placement.parts(name), strict=True):
-                    with tf.device(part.device):
-                        part.assign(shard[name])
-        for upgrade in upgrades:
-            upgrade.finish(placement)
-        placement.run_each(Shard.derive)
+        done = []
+        for name in self._shard.variables.saved:
+            for replica, part in zip(placement.local_ids(), placement.parts(name), strict=True):
+                with tf.device(part.device):
+                    done.append(part.assign(shards[replica][name], read_value=False))
+        for program in [*filter(None, (upgrade.finish for upgrade in upgrades)), Shard.derive]:
+            with tf.control_dependencies([effect for effect in done if effect is not None]):
+                done = placement.run_each(program)
+        return done
+
+    def _read_in_place(self) -> tuple[Parts, tf.Tensor]:
+        """Copies all but the frames, which it aliases. Also returns whether no add came between."""
+        tables = [piece.name for table in self._shard.storage.tables for piece in table.pieces]
+        _, before = self._copy([])
+        with tf.control_dependencies(before):
+            parts = {n: [part.read_value() for part in self._placement.parts(n)] for n in tables}
+        with tf.control_dependencies(tf.nest.flatten(parts)):
+            rest, after = self._copy([n for n in self._shard.variables.saved if n not in tables])
+        return parts | rest, tf.reduce_all(tf.equal(before, after))
+
+    def _copy_all(self) -> Parts:
+        return self._copy(list(self._shard.variables.saved))[0]
+
+    def _copy(self, names: list[str]) -> tuple[Parts, list[tf.Tensor]]:
+        counts, shards = zip(*self._placement.run_each(Shard.snapshot, names=names), strict=True)
+        return {name: [shard[name] for shard in shards] for name in names}, list(counts)
 
     def _shard_dtypes(self, version: int) -> dict[str, tf.DType]:
         dtypes = {name: cell.dtype for name, cell in self._shard.variables.saved.items()}
-        dtypes["adds_during_save"] = tf.int64
         for upgrade in reversed(self._upgrades[version - 1 :]):
             dtypes = upgrade.old_dtypes(dtypes)
         return dtypes

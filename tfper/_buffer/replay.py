@@ -14,7 +14,12 @@ from tfper._inputs.fields import Fields
 from tfper._inputs.options import Options
 from tfper._sampling import draws, episodes
 from tfper._sampling.draws import Batch, Cause, Draw, SampleInfo
-from tfper._state import checkpoint, replicas
+from tfper._state import checkpoint
+from tfper._state.placement import Placement
+from tfper._state.replicas import Replicas
+from tfper._writing.ring import Ring
+from tfper._xla import sessions, sizes
+from tfper._xla.programs import Program
 
 do_not_convert = tf.autograph.experimental.do_not_convert
 
@@ -91,15 +96,18 @@ class PrioritizedReplay(checkpoint.Checkpointed):
             frame_stack=frame_stack,
         )
         self._beta = Beta(beta)
-        self._placement = replicas.place(lambda variables: Shard(variables, self._options))
-        self._keep_in_checkpoints(BufferContents(self._placement))
+        self._allocate(Replicas if tf.distribute.has_strategy() else Placement)
+
+    def _build(self, placement: type[Placement]) -> BufferContents:
+        self._placement = placement(lambda variables: Shard(variables, self._options))
+        return BufferContents(self._placement)
 
     @property
     def variables(self) -> Any:
         return tuple(self._placement.variables.values())
 
     @do_not_convert
-    def add_batch(self, items: Any, priorities: Any = None) -> tuple[()]:
+    def add_batch(self, items: Any, priorities: Any = None) -> Any:
         """Adds one frame for each environment, over the oldest ones once the buffer is full.
 
         Outside `strategy.run`, a sharded buffer takes `batch_size` environments per local replica.
@@ -110,7 +118,8 @@ class PrioritizedReplay(checkpoint.Checkpointed):
             gets the priority that `new_priority` selects.
 
         Returns:
-          `()`, which every TF-Agents driver accepts from an observer.
+          `()`, which every TF-Agents driver accepts from an observer. In a graph for a
+          `tf.compat.v1.Session` it is a tensor to run, as for all methods that change the buffer.
         """
         count = self._options.batch_size * self._placement.reach
         values = self._fields.flatten(items, count)
@@ -119,8 +128,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
             rows = tf.zeros([count])
             priorities = checks.one_for_each("priorities", priorities, "environments", rows)
         with self._require_storable(values):
-            self._placement.run_each(Shard.add, {"values": values, "priorities": priorities})
-        return ()
+            return self._change(Shard.add, {"values": values, "priorities": priorities})
 
     @do_not_convert
     def sample(
@@ -139,24 +147,23 @@ class PrioritizedReplay(checkpoint.Checkpointed):
         Raises:
           InvalidArgumentError: If there is nothing to draw. XLA cannot raise, and returns masked
             rows instead: zeros, with weight 0 and key -1.
+          ValueError: If the result would take more than 2^35 bytes.
         """
         self._placement.require_one_shard("sample")
         num_steps = None if num_steps is None else self._check_num_steps(num_steps)
         count = sample_batch_size
         if count is not None:
             count = checks.count("sample_batch_size", count)
-        batch = self._placement.run_jointly(
-            Shard.draw,
-            {"count": count, "num_steps": num_steps},
-            Draw.weigh,
-            beta=self._beta.current() if self._placement.owner.sampler.mass_rule.weighted else 0.0,
-            undivided=count is None and self._options.normalize == "batch",
-        )
-        self._report_masked(batch, num_steps or 1)
-        return self._fields.pack(batch.values), batch.info
+        row_bytes = (num_steps or 1) * (self._fields.num_bytes + 8) + 16
+        with checks.result_fits(
+            "sample_batch_size or num_steps", 1 if count is None else count, row_bytes
+        ):
+            batch = self._draw(count, num_steps)
+        counted = self._report_masked(batch, num_steps or 1)
+        return sessions.after(counted, (self._fields.pack(batch.values), batch.info))
 
     @do_not_convert
-    def update_priorities(self, keys: Any, errors: Any) -> tuple[()]:
+    def update_priorities(self, keys: Any, errors: Any) -> Any:
         """Sets the priorities of `keys` to the absolute values of `errors`.
 
         Of duplicate keys the largest finite error wins. A key whose frame is gone, and an error
@@ -165,16 +172,27 @@ class PrioritizedReplay(checkpoint.Checkpointed):
         self._placement.require_one_shard("update_priorities")
         keys = checks.integers("keys", keys)
         errors = checks.one_for_each("errors", checks.reals("errors", errors), "keys", keys)
-        self._placement.run(Shard.update, keys=checks.vector(keys), errors=errors)
-        return ()
+        done = self._placement.run_padded(Shard.update, keys=checks.vector(keys), errors=errors)
+        return sessions.after(done)
 
     @do_not_convert
     def priorities(self, keys: Any) -> tf.Tensor:
         """Returns the stored absolute errors of `keys`, and 0 for a key whose frame is gone."""
         self._placement.require_one_shard("priorities")
         keys = checks.integers("keys", keys)
-        priorities = self._placement.run(Shard.priorities, keys=checks.vector(keys))
-        return checks.shaped_like(priorities, keys)
+        return self._look_up(Shard.priorities, keys)
+
+    @do_not_convert
+    def read(self, keys: Any) -> tuple[Any, tf.Tensor]:
+        """Returns the frames of `keys`, and which are still stored. The others are zeros."""
+        self._placement.require_one_shard("read")
+        keys = checks.integers("keys", keys)
+        count = keys.shape.num_elements()
+        with checks.result_fits(
+            "keys", tf.size(keys) if count is None else count, self._fields.num_bytes
+        ):
+            values, live = self._look_up(Shard.frames, keys)
+        return self._fields.pack(values), live
 
     @do_not_convert
     def can_sample(self, num_steps: int | None = None) -> tf.Tensor:
@@ -188,45 +206,73 @@ class PrioritizedReplay(checkpoint.Checkpointed):
         return tf.add_n(self._placement.run_each(Shard.num_frames))
 
     @do_not_convert
-    def clear(self) -> tuple[()]:
+    def clear(self) -> Any:
         """Forgets all frames and their priorities. Their keys stay dead."""
-        self._placement.run_each(Shard.clear)
-        return ()
+        return self._change(Shard.clear)
 
     @do_not_convert
-    def set_alpha(self, alpha: Any) -> tuple[()]:
+    def set_alpha(self, alpha: Any) -> Any:
         """Changes `alpha` for all frames, in a pass over the stored priorities."""
         if not tf.is_tensor(checks.static(alpha)):
             alpha = checks.non_negative("alpha", alpha)
         alpha = tf.reshape(tf.cast(alpha, tf.float32), [])
         valid = (alpha >= 0) & tf.math.is_finite(alpha)
         with checks.require(valid, "alpha must be finite and at least 0."):
-            self._placement.run_each(Shard.set_alpha, alpha=alpha)
-        return ()
+            return self._change(Shard.set_alpha, alpha=alpha)
 
     @do_not_convert
-    def rerank(self) -> tuple[()]:
+    def rerank(self) -> Any:
         """Sorts the priorities, which makes the ranks of `prioritization="rank"` exact."""
         if self._options.prioritization != "rank":
             raise ValueError('rerank needs a buffer with prioritization="rank".')
-        self._placement.run_each(Shard.refit)
-        return ()
+        return self._change(Shard.refit)
 
     @do_not_convert
     def stats(self) -> stats.ReplayStats:
         """Returns figures on the buffer's health, from a pass over the stored priorities."""
         return stats.merge(self._placement.run_each(Shard.stats))
 
-    # A subclass builds on the public methods and on these.
+    # The TF-Agents adapter builds on the public methods, and on the next three.
+
+    @property
+    def _frame_spec(self) -> Any:
+        return self._fields.pack(self._fields.specs)
 
     def _stored(self, method: str) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the keys and ids of all frames, as `[environments, frames]`, oldest first."""
-        self._placement.require_one_shard(method)
-        return self._placement.owner.writer.ring(self._placement.run(Shard.counters)).stored()
+        ring = self._ring(method)
+        return ring.from_oldest(tf.range(ring.longest))
 
-    def _read(self, keys: tf.Tensor) -> Any:
-        """Returns the frames of live keys."""
-        return self._fields.pack(self._placement.run(Shard.frames, keys=keys))
+    def _history(self, method: str) -> Any:
+        """Returns all frames as they are at one moment, shaped `[environments, frames, ...]`."""
+        room = sizes.power_of_two(tf.cast(self._ring(method).longest, tf.int32))
+        offsets = tf.range(tf.minimum(room, self._options.max_length), dtype=tf.int64)
+        values, length = self._placement.run(Shard.history, offsets=offsets)
+        return self._fields.pack([value[:, :length] for value in values])
+
+    def _ring(self, method: str) -> Ring:
+        self._placement.require_one_shard(method)
+        return self._placement.owner.writer.ring(self._placement.run(Shard.counters))
+
+    def _change(self, program: Program, split: Any = None, **arguments: Any) -> Any:
+        return sessions.after(self._placement.run_each(program, split, **arguments))
+
+    def _look_up(self, program: Program, keys: tf.Tensor) -> Any:
+        results = self._placement.run_padded(program, keys=checks.vector(keys))
+        return tf.nest.map_structure(lambda result: checks.shaped_like(result, keys), results)
+
+    def _draw(self, count: int | tf.Tensor | None, num_steps: int | None) -> Batch:
+        def draw(**size: Any) -> Batch:
+            return self._placement.run_jointly(
+                Shard.draw,
+                {**size, "num_steps": num_steps},
+                Draw.weigh,
+                beta=self._beta.current() if weighted else 0.0,
+                undivided=count is None and self._options.normalize == "batch",
+            )
+
+        weighted = self._placement.owner.sampler.mass_rule.weighted
+        return self._placement.sizes.counted(draw, count)
 
     def _require_storable(self, values: list[tf.Tensor]) -> contextlib.AbstractContextManager:
         if not (demand := self._placement.owner.storage.demand):
@@ -240,17 +286,17 @@ class PrioritizedReplay(checkpoint.Checkpointed):
             raise ValueError(f'num_steps above {episodes.MAX_STEPS} needs windows="any".')
         return num_steps
 
-    def _report_masked(self, batch: Batch, num_steps: int) -> None:
+    def _report_masked(self, batch: Batch, num_steps: int) -> Any:
         """Raises if no shard could draw. Where that is impossible, or others could, it counts."""
         if tf.executing_eagerly() and not int(batch.cause):
-            return
+            return None
         with contextlib.ExitStack() as passed:
             for known in list(Cause)[1:]:
                 message = draws.explain(known, num_steps, self._options.max_length)
-                passed.enter_context(checks.require(batch.cause != known, message))
-            masked = tf.where(batch.cause == Cause.NONE, 0, tf.size(batch.info.keys))
+                passed.enter_context(checks.require(tf.not_equal(batch.cause, known), message))
+            masked = tf.where(tf.equal(batch.cause, Cause.NONE), 0, tf.size(batch.info.keys))
             counter = self._placement.variables[self._placement.owner.masked_rows.name]
-            counter.assign_add(tf.cast(masked, tf.int64))
+            return counter.assign_add(tf.cast(masked, tf.int64), read_value=False)
 
 
 def _any_shard(_: tuple[()], summaries: tf.Tensor) -> tf.Tensor:

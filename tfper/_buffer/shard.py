@@ -1,19 +1,23 @@
 """One device's part of a buffer. Each public method is the body of one XLA program."""
 
+from typing import TypeAlias
+
 import tensorflow as tf
 
 from tfper._buffer.stats import ReplayStats
 from tfper._inputs.options import Options
 from tfper._sampling.draws import Cause, Draw
 from tfper._sampling.sampler import Sampler
+from tfper._storage.plain import Plain
 from tfper._storage.stacks import Stacks
 from tfper._storage.storage import Storage
-from tfper._storage.tables import Tables
 from tfper._writing.ring import NO_KEY, Ring
 from tfper._writing.writers import LockstepWriter
 from tfper._xla import kernels
 from tfper._xla.arrays import Rows
 from tfper._xla.variables import Lifetime, Variables
+
+Size: TypeAlias = int | tf.Tensor
 
 
 class Shard:
@@ -26,7 +30,7 @@ class Shard:
         self.storage: Storage = (
             Stacks(variables, options)
             if options.frame_stack
-            else Tables(variables, "frames", options.fields.specs, options.capacity)
+            else Plain(variables, "frames", options.fields.specs, options.capacity)
         )
         self.sampler = Sampler(variables, options)
         self._seed = variables.declare("seed", tf.int64, initial=options.seed)
@@ -43,26 +47,37 @@ class Shard:
         return self.storage.meets_demand(self.writer.plan(), values)
 
     def draw(
-        self, replica: tf.Tensor, count: int | tf.Tensor | None, num_steps: int | None
+        self, replica: tf.Tensor, count: Size | None, room: Size | None, num_steps: int | None
     ) -> tuple[Draw, tf.Tensor]:
-        """Returns `count` windows, and their summary. A size of None leaves that axis out."""
+        """Returns `count` windows, and their summary. A size of None leaves that axis out.
+
+        With a `room`, the last window is repeated to fill that many rows.
+        """
+        room = count if room is None else room
         ring, steps = self.writer.ring(), num_steps or 1
         self.sampler.set_num_steps(ring, min(steps, ring.length), ring.longest >= steps)
         slots, draw = kernels.merged(
             self.variables,
-            1 if count is None else count,
-            lambda: self._choose(ring, replica, count, num_steps),
+            1 if room is None else room,
+            lambda: self._choose(ring, replica, count, room, num_steps),
         )
-        values = self._read(ring, slots, draw.cause == Cause.NONE)
+        values = self._read(ring, slots, draw.drawn)
         return draw._replace(values=values), draw.summary()
 
     def update(self, keys: tf.Tensor, errors: tf.Tensor) -> None:
         self.sampler.update(self.writer.ring(), keys, errors)
 
-    def frames(self, keys: tf.Tensor) -> list[tf.Tensor]:
-        """Returns the fields of live keys."""
+    def frames(self, keys: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """Returns the fields of a vector of keys, and which keys are live."""
         ring = self.writer.ring()
-        return self._read(ring, ring.locate(keys)[0], tf.constant(True))
+        slots, live = ring.locate(keys)
+        return self.storage.read(ring, slots, live), live
+
+    def history(self, offsets: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """Returns each environment's frames, counted from its oldest, and how many it holds."""
+        ring = self.writer.ring()
+        slots, _ = ring.locate(ring.from_oldest(offsets)[0])
+        return self._read(ring, slots, tf.constant(True)), ring.longest
 
     def priorities(self, keys: tf.Tensor) -> tf.Tensor:
         slots, live = self.writer.ring().locate(keys)
@@ -136,18 +151,23 @@ class Shard:
         )
 
     def _choose(
-        self, ring: Ring, replica: tf.Tensor, count: int | tf.Tensor | None, num_steps: int | None
+        self,
+        ring: Ring,
+        replica: tf.Tensor,
+        count: Size | None,
+        room: Size | None,
+        num_steps: int | None,
     ) -> tuple[tf.Tensor, Draw]:
         """Returns the slots of all frames in the windows that it draws."""
         enough = ring.longest >= (num_steps or 1)
         counter = tf.stack([self._draws.read(), tf.cast(replica, tf.int64)])
         slots, mass, total = self.sampler.draw(
-            self._seed.read(), counter, 1 if count is None else count
+            self._seed.read(), counter, *((1, 1) if count is None else (count, room))
         )
         drawn = enough & (total > 0)
         self._draws.add(drawn)
 
-        rows = [] if count is None else [count]
+        rows = [] if count is None else [room]
         slots, mass = tf.reshape(slots, rows), tf.reshape(mass, rows)
         starts, steps = (slots, 0) if num_steps is None else (slots[..., None], tf.range(num_steps))
         num_allowed = self.sampler.num_allowed.read()

@@ -3,11 +3,14 @@
 import contextlib
 import math
 import numbers
+import secrets
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+
+MAX_RESULT_BYTES = 2**35
 
 
 def static(value: Any) -> Any:
@@ -52,7 +55,10 @@ def seed(value: Any) -> int:
     """Returns an int64. For None it is drawn, and so follows `tf.random.set_seed`."""
     if value is None:
         with tf.init_scope():
-            return int(tf.random.uniform([], maxval=tf.int64.max, dtype=tf.int64))
+            if tf.executing_eagerly():
+                return int(tf.random.uniform([], maxval=np.int64(tf.int64.max), dtype=tf.int64))
+            seeds = tf.compat.v1.get_seed(None)  # A session's graph cannot be run from here.
+        return secrets.randbits(63) if None in seeds else seeds[0] << 31 | seeds[1]
     value = static(value)
     if not isinstance(value, int):
         raise TypeError(f"seed must be an integer or None, not {value!r}.")
@@ -104,8 +110,29 @@ def vector(values: tf.Tensor) -> tf.Tensor:
 
 
 def shaped_like(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    """Undoes `vector`."""
-    return values if like.shape.rank == 1 else tf.reshape(values, tf.shape(like))
+    """Undoes `vector`, on the first axis of `values`."""
+    if like.shape.rank == 1:
+        return values
+    rest = values.shape.as_list()[1:]
+    result = tf.reshape(values, tf.concat([tf.shape(like), tf.constant(rest, tf.int32)], 0))
+    result.set_shape(like.shape.concatenate(rest))
+    return result
+
+
+def result_fits(
+    name: str, rows: int | tf.Tensor, row_bytes: int
+) -> contextlib.AbstractContextManager[None]:
+    """Refuses an absurd result. A program that runs out of memory corrupts what it writes."""
+    most = MAX_RESULT_BYTES // max(row_bytes, 1)
+    if isinstance(rows, int) and rows <= most:
+        return contextlib.nullcontext()
+    message = (
+        f"{name} asks for more than 2^35 bytes, at {row_bytes:,} for each row. Ask for at most "
+        f"{most:,} rows in a call."
+    )
+    if isinstance(rows, int):
+        raise ValueError(message)
+    return require(tf.cast(rows, tf.int64) <= most, message)
 
 
 @contextlib.contextmanager

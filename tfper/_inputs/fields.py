@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfper._math import bits
+
 _Path = tuple[Any, ...]
 
 
@@ -19,6 +21,7 @@ class Fields:
             raise ValueError("data_spec has no fields. Give at least one tf.TensorSpec.")
         self._paths = [path for path, _ in leaves]
         self.specs = [_storable(_name("data_spec", path), spec) for path, spec in leaves]
+        self.num_bytes = sum(map(bits.num_bytes, self.specs))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Fields) and self.describe() == other.describe()

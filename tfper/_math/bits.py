@@ -46,5 +46,5 @@ def decode(rows: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
     real = spec.dtype.real_dtype
     shape = [count, *spec.shape] + [2] * spec.dtype.is_complex + [2] * (real.size == 8)
     units = tf.reshape(units, shape)
-    values = units != 0 if spec.dtype.is_bool else tf.bitcast(units, real)
+    values = tf.not_equal(units, 0) if spec.dtype.is_bool else tf.bitcast(units, real)
     return tf.complex(values[..., 0], values[..., 1]) if spec.dtype.is_complex else values

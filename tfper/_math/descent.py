@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -24,7 +25,9 @@ def find(layout: levels.Layout, nodes: tf.Tensor, prefix_sums: tf.Tensor) -> tf.
     return _descend(layout, nodes, tf.size(prefix_sums), step, prefix_sums)
 
 
-def draw_independent(layout: levels.Layout, nodes: tf.Tensor, uniforms: tf.Tensor) -> tf.Tensor:
+def draw_independent(
+    layout: levels.Layout, nodes: tf.Tensor, uniforms: tf.Tensor, *_: Any
+) -> tf.Tensor:
     """Draws leaves in proportion to their mass, given `[depth, count]` uniform numbers.
 
     Each level has random bits of its own. One float32 has too few to address millions of leaves.
@@ -37,8 +40,14 @@ def draw_independent(layout: levels.Layout, nodes: tf.Tensor, uniforms: tf.Tenso
     return _descend(layout, nodes, tf.shape(uniforms)[1], step)
 
 
-def draw_stratified(layout: levels.Layout, nodes: tf.Tensor, uniforms: tf.Tensor) -> tf.Tensor:
-    """Like `draw_independent`, but row `i` draws from the `i`-th equal part of the total mass.
+def draw_stratified(
+    layout: levels.Layout,
+    nodes: tf.Tensor,
+    uniforms: tf.Tensor,
+    strata: tf.Tensor,
+    count: int | tf.Tensor,
+) -> tf.Tensor:
+    """Like `draw_independent`, but row `i` draws from part `strata[i]` of `count` equal ones.
 
     A row carries not a point but its stratum, as fractions `[low, high)` of its current node. It
     picks a child with a fresh point in that interval, and then keeps the interval's overlap with
@@ -64,10 +73,12 @@ def draw_stratified(layout: levels.Layout, nodes: tf.Tensor, uniforms: tf.Tensor
         high = tf.where(high < 1, high * total - before, mass)
         return child, (low * total - before) / mass, high / mass
 
-    count = tf.shape(uniforms)[1]
-    edges = tf.cast(tf.range(count + 1), nodes.dtype) / tf.cast(count, nodes.dtype)
-    top = tf.where(tf.range(count) < count - 1, edges[1:], 1)
-    return _descend(layout, nodes, count, step, edges[:-1], top)
+    # XLA turns a division by a constant into this product, and the draws must not depend on that.
+    width = 1 / tf.cast(count, nodes.dtype)
+    low, high = (tf.cast(edges, nodes.dtype) * width for edges in (strata, strata + 1))
+    return _descend(
+        layout, nodes, tf.size(strata), step, low, tf.where(strata < count - 1, high, 1)
+    )
 
 
 def _descend(
@@ -109,4 +120,4 @@ def _mass_before(child: tf.Tensor, children: list[tf.Tensor]) -> tf.Tensor:
 
 def _mass_of(child: tf.Tensor, children: list[tf.Tensor]) -> tf.Tensor:
     place = child & (levels.FANOUT - 1)
-    return _total([tf.where(k == place, mass, 0) for k, mass in enumerate(children)])
+    return _total([tf.where(tf.equal(k, place), mass, 0) for k, mass in enumerate(children)])

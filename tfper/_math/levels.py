@@ -77,7 +77,7 @@ def update_ancestors(
 ) -> tf.Tensor:
     """Recomputes every node above `leaves`, a vector of indices within the capacity."""
     # The levels near the root are cheaper to recompute whole.
-    limit = max(_DENSE_NODES, _DENSE_NODES_PER_ROW * (leaves.shape[0] or 0))
+    limit = max(_DENSE_NODES, _DENSE_NODES_PER_ROW * (leaves.shape.num_elements() or 0))
     dense = sum(count <= limit for count in layout.counts[:-1])
 
     def step(level: tf.Tensor, nodes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -102,7 +102,7 @@ def write_leaf_run(
 ) -> tf.Tensor:
     """Writes consecutive leaves from `start` on, and recomputes every node above them."""
     nodes = ops.write_run(nodes, layout.first_leaf + start, values)
-    width = min(-(-(values.shape[0] - 1) // FANOUT) + 1, layout.counts[-2])
+    width = min(-(-(int(values.shape[0]) - 1) // FANOUT) + 1, layout.counts[-2])
 
     def step(level: tf.Tensor, nodes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         count = tf.gather(layout.counts, level)
@@ -127,7 +127,9 @@ def covering_nodes(
     `start` and `stop` are int64 scalars between 0 and the capacity.
     """
     # Padding holds the identity, so a range may run on through it. The whole range is the root.
-    stop = tf.where(stop == layout.capacity, tf.constant(FANOUT**layout.depth, tf.int64), stop)
+    stop = tf.where(
+        tf.equal(stop, layout.capacity), tf.constant(FANOUT**layout.depth, tf.int64), stop
+    )
     shifts = tf.range(layout.depth, -1, -1, dtype=tf.int64)[:, None] * FANOUT_BITS
     low = -tf.bitwise.right_shift(-start, shifts)
     high = tf.bitwise.right_shift(stop, shifts)

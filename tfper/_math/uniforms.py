@@ -1,12 +1,13 @@
 """Uniform random numbers that are the same on every device."""
 
+import numpy as np
 import tensorflow as tf
 
 
 def uniforms(
-    seed: tf.Tensor, counter: tf.Tensor, shape: list[int | tf.Tensor], dtype: tf.DType
+    seed: tf.Tensor, counter: tf.Tensor, positions: tf.Tensor, dtype: tf.DType
 ) -> tf.Tensor:
-    """Returns numbers in `(0, 1]`: a function of the int64 `seed` and the two int64 in `counter`.
+    """Returns a number in `(0, 1]` for each position, given an int64 `seed` and two in `counter`.
 
     Philox costs more per number than a level of the descent does. So it makes only 64 fresh bits,
     and these steer two rounds of an integer hash of each number's position.
@@ -18,15 +19,14 @@ def uniforms(
         alg=tf.random.Algorithm.PHILOX.value,
         dtype=tf.uint32,
     )
-    positions = tf.cast(tf.reshape(tf.range(tf.reduce_prod(shape)), shape), tf.uint32)
-    bits = _mix(_mix(positions ^ secret[0]) + secret[1])
+    bits = _mix(_mix(tf.cast(positions, tf.uint32) ^ secret[0]) + secret[1])
     return (tf.cast(tf.bitcast(_shift(bits, 1), tf.int32), dtype) + 0.5) * 2.0**-31
 
 
 def _mix(bits: tf.Tensor) -> tf.Tensor:
     """A bijection in which each input bit reaches all output bits, with MurmurHash3's constants."""
-    bits = (bits ^ _shift(bits, 16)) * 0x85EBCA6B
-    bits = (bits ^ _shift(bits, 13)) * 0xC2B2AE35
+    bits = (bits ^ _shift(bits, 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ _shift(bits, 13)) * np.uint32(0xC2B2AE35)
     return bits ^ _shift(bits, 16)
 
 

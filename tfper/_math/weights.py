@@ -1,5 +1,6 @@
 """Importance weights, and priorities of sequences."""
 
+import math
 from typing import Any
 
 import tensorflow as tf
@@ -23,8 +24,16 @@ def importance_weights(probabilities: Any, beta: Any) -> tf.Tensor:
 
 
 def relative_weights(logs: tf.Tensor, reference: tf.Tensor, beta: tf.Tensor) -> tf.Tensor:
-    """Returns `(p / q) ** -beta` from the logarithms of `p` and `q`, whose ratio may overflow."""
-    return tf.exp(beta * (reference - logs))
+    """Returns `(p / q) ** -beta` from the logarithms of `p` and `q`, whose ratio may overflow.
+
+    The result is finite whatever `beta` is. NaN counts as 1, the full correction.
+    """
+    largest = float(logs.dtype.max)
+    beta = tf.convert_to_tensor(beta, logs.dtype)
+    beta = tf.clip_by_value(
+        tf.where(tf.math.is_nan(beta), tf.ones_like(beta), beta), -largest, largest
+    )
+    return tf.exp(tf.minimum(beta * (reference - logs), math.floor(math.log(largest))))
 
 
 def sequence_priority(errors: Any, mask: Any = None, eta: Any = 0.9) -> tf.Tensor:

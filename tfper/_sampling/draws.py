@@ -62,10 +62,14 @@ class Draw(NamedTuple):
     """That of the window whose weight is to be 1, as far as this shard knows."""
     num_windows: tf.Tensor
 
+    @property
+    def drawn(self) -> tf.Tensor:
+        return tf.equal(self.cause, Cause.NONE)
+
     def summary(self) -> tf.Tensor:
         """What the other shards need to know. It is all zero for a shard that drew nothing."""
         facts = tf.stack([1.0, self.least_log_share, self.num_windows])
-        return tf.where(self.cause == Cause.NONE, facts, 0.0)
+        return tf.where(self.drawn, facts, 0.0)
 
     def weigh(self, summaries: tf.Tensor, beta: tf.Tensor, undivided: bool) -> "Batch":
         """Weighs the rows, given the `[shards, 3]` summaries of all shards."""
@@ -77,9 +81,11 @@ class Draw(NamedTuple):
             reference = tf.minimum(tf.reduce_min(least_log_shares), self.log_shares)
         weight = weights.relative_weights(self.log_shares, reference, beta)
         probabilities = tf.clip_by_value(self.shares / num_shards, masses.SMALLEST, 1.0)
-        drawn = self.cause == Cause.NONE
         info = SampleInfo(
-            self.ids, tf.where(drawn, probabilities, 0.0), tf.where(drawn, weight, 0.0), self.keys
+            self.ids,
+            tf.where(self.drawn, probabilities, 0.0),
+            tf.where(self.drawn, weight, 0.0),
+            self.keys,
         )
         return Batch(self.values, info, tf.where(num_shards > 0, -self.cause, self.cause))
 

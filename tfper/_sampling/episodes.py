@@ -30,9 +30,10 @@ class Step(NamedTuple):
             return tf.reduce_any(flags, list(range(1, flags.shape.rank)))
 
         return cls(
-            first=per_frame(step_type == FIRST),
-            boundary=per_frame(step_type == LAST),
-            time_limit=per_frame(next_step_type == LAST) & per_frame(discount != 0),
+            first=per_frame(tf.equal(step_type, FIRST)),
+            boundary=per_frame(tf.equal(step_type, LAST)),
+            time_limit=per_frame(tf.equal(next_step_type, LAST))
+            & per_frame(tf.not_equal(discount, 0)),
         )
 
 
@@ -68,7 +69,7 @@ RULES = {
 
 
 def _is_boundary(marks: tf.Tensor) -> tf.Tensor:
-    return tf.cast(marks, tf.int32) & 1 == 1
+    return tf.equal(tf.cast(marks, tf.int32) & 1, 1)
 
 
 def _uncut(marks: tf.Tensor) -> tf.Tensor:

@@ -23,7 +23,7 @@ class Priorities:
         self._mass_rule = mass_rule
         self._bits = Array(variables, "priorities", tf.uint32, [options.capacity])
         self._max_seen = variables.declare("max_seen", tf.uint32, (), _ONE, Lifetime.CLEARED)
-        self.irregular = variables.declare("refusals", tf.int64, [3])
+        self.irregular = variables.declare("irregular_updates", tf.int64, [3])
         """How many updates were stale, non-finite and capped."""
         self._max_stored = None
         if options.new_priority == "max_stored":
@@ -38,14 +38,14 @@ class Priorities:
         """Gives new frames their own priorities, or else the default."""
         bits = tf.fill([plan.size], self._default())
         if errors is not None:
-            given, accepted = self._screen(errors, live=True, stale=False)
+            given, accepted = self._screen(errors, tf.constant(True), tf.constant(False))
             bits = tf.where(accepted, given, bits)
         self._bits.write(plan.slots, bits)
 
     def update(self, ring: Ring, keys: tf.Tensor, errors: tf.Tensor) -> tf.Tensor:
         """Stores the errors of live keys. Returns slots that include all that changed."""
         slots, live = ring.locate(keys)
-        bits, accepted = self._screen(errors, live, stale=~live & (keys != NO_KEY))
+        bits, accepted = self._screen(errors, live, stale=~live & tf.not_equal(keys, NO_KEY))
         self._bits.write_largest(Rows(slots, accepted), bits, 0)
         return slots
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfper._inputs import checks
 from tfper._inputs.options import Options
-from tfper._math import descent, levels, uniforms
+from tfper._math import descent, levels
 from tfper._sampling import masses
 from tfper._sampling.extremes import Extreme
 from tfper._sampling.priorities import Priorities
@@ -59,12 +59,10 @@ class Sampler:
         self.mass_rule.after_update(lambda: self.refit(ring))
 
     def draw(
-        self, seed: tf.Tensor, counter: tf.Tensor, count: int | tf.Tensor
+        self, seed: tf.Tensor, counter: tf.Tensor, count: int | tf.Tensor, room: int | tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Returns `count` slots, their masses, and the total mass."""
-        points = uniforms.uniforms(seed, counter, [self.nodes.layout.depth, count], tf.float32)
-        points = ops.materialize_gathered(points)  # Too little work to share among threads.
-        slots = self.nodes.descend(self._descent, points)
+        """Returns `count` slots, padded to `room`, their masses, and the total mass."""
+        slots = self.nodes.draw(self._descent, seed, counter, count, room)
         return slots, *self.nodes.leaves_and_root(slots)
 
     def least_mass(self, drawn: tf.Tensor) -> tf.Tensor:
@@ -78,11 +76,11 @@ class Sampler:
             self.windows.set_num_steps(num_steps)
             self.rebuild(ring)
 
-        ops.repeat_while(lambda: wanted & (self.windows.num_steps != num_steps), change)
+        ops.repeat_while(lambda: wanted & tf.not_equal(self.windows.num_steps, num_steps), change)
 
     def has_mass(self, ring: Ring, num_steps: int) -> tf.Tensor:
         """Whether a window of `num_steps` could be drawn. For a new length it searches for one."""
-        same = self.windows.num_steps == num_steps
+        same = tf.equal(self.windows.num_steps, num_steps)
 
         def search(slots: Rows, found: tf.Tensor) -> tf.Tensor:
             return found | tf.reduce_any(self._masses(ring, slots.indices, num_steps)[0] > 0)

@@ -45,7 +45,7 @@ class Windows:
         """Whether it is certain that a slot starts no window, whatever frames may follow."""
         out = ~ring.holds(slots)
         if self._period > 1:
-            out |= tf.truncatemod(ring.ids(slots), self._period) != 0
+            out |= tf.not_equal(tf.truncatemod(ring.ids(slots), self._period), 0)
         if rule := self._episode_rule:
 
             def passes(marks: tf.Tensor, slots: tf.Tensor) -> tf.Tensor:

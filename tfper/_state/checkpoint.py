@@ -1,16 +1,24 @@
-"""Hooks trees and buffers into TensorFlow's checkpoints, as a header and named tensors."""
+"""Hooks trees and buffers into TensorFlow's checkpoints, as a header and named tensors.
 
+Copies and pickles take the same way. A SavedModel holds the variables as they are.
+"""
+
+import abc
 import json
 import re
 import threading
 from typing import Any, Protocol
 
 import tensorflow as tf
+from tensorflow.python.trackable import base
+
+from tfper._state.placement import Placement, plain_variable
 
 Tensors = dict[str, tf.Tensor]
 Facts = dict[str, Any]
 
 _VERSION = "format version"
+_CHECKPOINT = base.SaveType.CHECKPOINT
 
 
 class Contents(Protocol):
@@ -28,18 +36,54 @@ class Contents(Protocol):
     def dtypes(self, version: int) -> dict[str, tf.DType]:
         """The tensors that a checkpoint of `version` holds."""
 
-    def restore(self, tensors: Tensors, version: int) -> None: ...
+    def restore(self, tensors: Tensors, version: int) -> Any:
+        """Returns what a session has to run."""
 
 
 class Checkpointed(tf.Module):
-    """A module that is saved as its `Contents`."""
+    """A module whose state lies in a `Placement`, and is saved as its `Contents`."""
 
-    def _keep_in_checkpoints(self, contents: Contents) -> None:
-        self._saver = _Saver(contents)
+    _placement: Placement[Any]
 
-    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        # Every save and every restore asks for these first.
-        return {**self._saver.begin(), **super()._trackable_children(*args, **kwargs)}
+    @abc.abstractmethod
+    def _build(self, placement: type[Placement]) -> Contents:
+        """Makes `_placement`, from attributes that can be pickled."""
+
+    def _allocate(self, placement: type[Placement]) -> None:
+        self._saver = _Saver(self._build(placement))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        placement, contents = self._placement, self._saver.contents
+        rest = {n: v for n, v in vars(self).items() if n not in ("_placement", "_saver")}
+        return (
+            rest,
+            type(placement),
+            placement.device,
+            self._saver.header.serialize(),
+            contents.save(),
+        )
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        rest, placement, device, header, tensors = state
+        self.__dict__.update(rest)
+        with tf.device(device):
+            self._allocate(placement)
+        self._saver.header.deserialize(header)
+        self._saver.contents.restore(tensors, self._saver.header.version_read)
+
+    def __copy__(self) -> "Checkpointed":
+        """A shallow copy shares the variables."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self))
+        return twin
+
+    def _trackable_children(self, save_type: Any = _CHECKPOINT, **kwargs: Any) -> dict[str, Any]:
+        if save_type == _CHECKPOINT:  # Every save and every restore asks for these first.
+            own = self._saver.begin()
+        else:
+            parts = {name: self._placement.parts(name) for name in self._placement.variables}
+            own = {f"_{n}_{i}": part for n in parts for i, part in enumerate(parts[n])}
+        return {**own, **super()._trackable_children(save_type, **kwargs)}
 
     def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
         # A restore asks for each part of the saved object, and silently skips those it lacks.
@@ -72,9 +116,9 @@ class _Saver:
     """
 
     def __init__(self, contents: Contents) -> None:
-        self._contents, self._visit = contents, _Visit()
-        self._header = _Header(contents)
-        self._state = _State(contents, self._header, self._visit)
+        self.contents, self._visit = contents, _Visit()
+        self.header = _Header(contents)
+        self._state = _State(contents, self.header, self._visit)
 
     @property
     def has_found_header(self) -> bool:
@@ -82,15 +126,15 @@ class _Saver:
 
     def begin(self) -> dict[str, Any]:
         self._visit.has_found_header, self._visit.reading = False, None
-        suffix = "" if self._contents.version == 1 else f"_{self._contents.version}"
-        return {"_header": self._header, f"_state{suffix}": self._state}
+        suffix = "" if self.contents.version == 1 else f"_{self.contents.version}"
+        return {"_header": self.header, f"_state{suffix}": self._state}
 
     def find(self, name: str) -> Any:
         if name == "_header":
             self._visit.has_found_header = True
-            return self._header
+            return self.header
         if self._visit.has_found_header and (match := re.fullmatch(r"_state(?:_(\d+))?", name)):
-            self._visit.reading = min(int(match[1] or 1), self._contents.version)
+            self._visit.reading = min(int(match[1] or 1), self.contents.version)
             return self._state
         return None
 
@@ -123,8 +167,11 @@ class _Header(tf.train.experimental.PythonState):
                 )
         self.version_read = version
 
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        """It never changes, so an asynchronous save needs no copy."""
 
-class _State(tf.__internal__.tracking.Trackable):
+
+class _State(base.Trackable):
     """Saves the tensors, and restores them all at once."""
 
     def __init__(self, contents: Contents, header: _Header, visit: _Visit) -> None:
@@ -137,5 +184,28 @@ class _State(tf.__internal__.tracking.Trackable):
         return {n: tf.constant(0, t) for n, t in self._contents.dtypes(self._visit.reading).items()}
 
     def _restore_from_tensors(self, restored_tensors: Tensors) -> tf.Operation | None:
-        self._contents.restore(restored_tensors, self._header.version_read)
-        return tf.no_op()
+        done = self._contents.restore(restored_tensors, self._header.version_read)
+        return tf.group([effect for effect in tf.nest.flatten(done) if effect is not None])
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        """Holds the state of this moment for an asynchronous save. The first call is eager."""
+        tensors = self._contents.save()
+        if self not in object_map:
+            object_map[self] = _Held(tensors)
+        object_map[self].hold(tensors)
+
+
+class _Held(base.Trackable):
+    """Stands in for a `_State` while another thread writes it to a file."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        with tf.device("CPU:0"):
+            self._variables = {n: plain_variable(tensor, n) for n, tensor in tensors.items()}
+
+    def hold(self, tensors: Tensors) -> None:
+        with tf.device("CPU:0"):
+            for name, variable in self._variables.items():
+                variable.assign(tensors[name], read_value=False)
+
+    def _serialize_to_tensors(self) -> Tensors:
+        return {name: variable.read_value() for name, variable in self._variables.items()}

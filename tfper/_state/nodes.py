@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfper._math import levels
+from tfper._math import descent, levels, uniforms
 from tfper._xla import ops
 from tfper._xla.arrays import Array, Rows
 from tfper._xla.variables import Lifetime, Variables
@@ -36,9 +36,23 @@ class Nodes:
         values = self.array.read(tf.pad(self.layout.first_leaf + indices, [[0, 1]]))
         return values[:-1], values[-1]
 
-    def descend(self, descent: Callable[..., tf.Tensor], points: tf.Tensor) -> tf.Tensor:
-        """Returns the leaves that one of the functions of `_math.descent` reaches."""
-        return self.array.inspect(lambda nodes: descent(self.layout, nodes, points))
+    def find(self, prefix_sums: tf.Tensor) -> tf.Tensor:
+        return self.array.inspect(lambda nodes: descent.find(self.layout, nodes, prefix_sums))
+
+    def draw(
+        self,
+        method: Callable[..., tf.Tensor],
+        seed: tf.Tensor,
+        counter: tf.Tensor,
+        count: int | tf.Tensor,
+        room: int | tf.Tensor,
+    ) -> tf.Tensor:
+        """Returns `count` leaves, by a `method` of `descent`. The last repeats to fill `room`."""
+        rows = tf.range(room) if room is count else tf.minimum(tf.range(room), count - 1)
+        positions = tf.range(self.layout.depth)[:, None] * count + rows
+        points = uniforms.uniforms(seed, counter, positions, self.array.dtype)
+        points = ops.materialize_gathered(points)  # Too little work to share among threads.
+        return self.array.inspect(lambda nodes: method(self.layout, nodes, points, rows, count))
 
     def write(self, leaves: Rows, values: tf.Tensor) -> None:
         """Sets leaves, whether marked as used or not. Duplicates must bring equal values."""

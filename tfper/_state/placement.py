@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import tensorflow as tf
+from tensorflow.python.ops import resource_variable_ops
 
 from tfper._xla import programs
 from tfper._xla.programs import Program
+from tfper._xla.sizes import Sizes
 from tfper._xla.variables import Cell, Variables
 
 Owner = TypeVar("Owner", bound=programs.Owner)
@@ -24,6 +26,7 @@ class Placement(Generic[Owner]):
         on_cpu = tf.DeviceSpec.from_string(self.device).device_type == "CPU"
         self.owner = build(Variables(on_cpu))
         self.variables = {n: self._create(cell) for n, cell in self.owner.variables.cells.items()}
+        self.sizes = Sizes()
         self._programs = programs.Programs(self.owner)
 
     @property
@@ -39,6 +42,10 @@ class Placement(Generic[Owner]):
         handles = [variable.handle for variable in self.variables.values()]
         with tf.device(self.device):
             return self._programs.call(program, handles, arguments)
+
+    def run_padded(self, program: Program, **vectors: tf.Tensor) -> Any:
+        """Like `run`, for vectors of one length that changes from call to call."""
+        return self.sizes.padded(lambda **padded: self.run(program, **padded), **vectors)
 
     def run_each(
         self, program: Program, split: Arguments | None = None, **arguments: Any
@@ -77,7 +84,12 @@ class Placement(Generic[Owner]):
 
     def _create(self, cell: Cell) -> tf.Variable:
         with tf.init_scope():
-            return tf.Variable(cell.filled, trainable=False, name=cell.name)
+            return plain_variable(cell.filled, cell.name)
+
+
+def plain_variable(initial: Any, name: str) -> tf.Variable:
+    """Returns one variable on the current device. `tf.Variable` would let a strategy mirror it."""
+    return resource_variable_ops.ResourceVariable(initial, trainable=False, name=name)
 
 
 def _alone(owner: Any, first: Program, arguments: Arguments, second: Program, later: Any) -> Any:

@@ -15,15 +15,12 @@ from tfper._xla.programs import Program
 from tfper._xla.variables import Cell, Variables
 
 
-def place(build: Callable[[Variables], Owner]) -> Placement[Owner]:
-    """Builds a shard on the current device or, in a strategy's scope, on each replica."""
-    return Replicas(build) if tf.distribute.has_strategy() else Placement(build)
-
-
 class Replicas(Placement[Owner]):
     """A shard on each replica. Inside `strategy.run` a call reaches one, and outside it all."""
 
     def __init__(self, build: Callable[[Variables], Owner]) -> None:
+        if not tf.distribute.has_strategy():
+            raise ValueError("A buffer with a shard on each replica needs strategy.scope().")
         self._strategy = tf.distribute.get_strategy()
         self.count = self._strategy.num_replicas_in_sync
         self._local_count = len(self._strategy.extended.worker_devices)
@@ -134,7 +131,7 @@ class Replicas(Placement[Owner]):
 
     def _exchange(self, replica: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
         """Returns every replica's finite float32 `row`, stacked. All replicas must call it."""
-        table = tf.where(tf.range(self.count)[:, None] == replica, row, 0.0)
+        table = tf.where(tf.equal(tf.range(self.count)[:, None], replica), row, 0.0)
         # On one host, int32 is summed without TensorFlow's collective ops, which stay broken after
         # an error. Adding zeros to a float's bits leaves them as they are.
         table = tf.bitcast(table, tf.int32 if self._local_count == self.count else tf.float32)

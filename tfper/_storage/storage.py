@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tfper._storage.tables import Table
 from tfper._writing.ring import Ring
 from tfper._writing.writers import Plan
 
@@ -12,8 +13,8 @@ from tfper._writing.writers import Plan
 class Storage(abc.ABC):
     """Holds frames, each given as the flat list of its fields."""
 
-    names: list[str]
-    """The variables that hold them. Only an add changes these."""
+    tables: list[Table]
+    """What holds them. Only an add changes these."""
 
     demand: str | None = None
     """What a frame must be like to come back as it went in, if not all are."""
@@ -23,7 +24,7 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def read(self, ring: Ring, slots: tf.Tensor, valid: tf.Tensor) -> list[tf.Tensor]:
-        """Returns the fields of a vector of slots, or zeros unless the scalar `valid` holds."""
+        """Returns the fields of a vector of slots, or zeros where `valid` does not hold."""
 
     def meets_demand(self, plan: Plan, values: Sequence[tf.Tensor]) -> tf.Tensor:
         return tf.constant(True)

@@ -12,9 +12,6 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfper._math import bits
-from tfper._storage.storage import Storage
-from tfper._writing.ring import Ring
-from tfper._writing.writers import Plan
 from tfper._xla.arrays import Array, Rows
 from tfper._xla.variables import Variables
 
@@ -22,37 +19,28 @@ from tfper._xla.variables import Variables
 _TILE = 128
 _MAX_PADDING = 0.05
 _LARGE_BYTES = 512
+MAX_FLAT = 2**31 - 1
+"""The most elements that a flat vector can have, with int32 indices."""
 
 
-class Tables(Storage):
-    """The frames of `capacity` slots."""
-
-    def __init__(
-        self, variables: Variables, name: str, specs: Sequence[tf.TensorSpec], capacity: int
-    ) -> None:
-        large = [i for i, spec in enumerate(specs) if _is_large(spec)]
-        small = [i for i in range(len(specs)) if i not in large]
-        groups = [([i], bits.unit(specs[i])) for i in large] + [(small, tf.uint32)] * bool(small)
-        self._tables = [
-            _Table(variables, f"{name}_{n}", {i: specs[i] for i in group}, dtype, capacity)
-            for n, (group, dtype) in enumerate(groups)
-        ]
-        self.names = [table.data.name for table in self._tables]
-
-    def add(self, plan: Plan, values: Sequence[tf.Tensor]) -> None:
-        self.write(plan.slots, values)
-
-    def write(self, slots: Rows, values: Sequence[tf.Tensor]) -> None:
-        for table in self._tables:
-            table.write(slots, values)
-
-    def read(self, ring: Ring, slots: tf.Tensor, valid: tf.Tensor) -> list[tf.Tensor]:
-        values = {i: v for table in self._tables for i, v in table.read(slots, valid).items()}
-        return [values[i] for i in sorted(values)]
+def lay_out(
+    variables: Variables, name: str, specs: Sequence[tf.TensorSpec], capacity: int
+) -> list["Table"]:
+    large = [i for i, spec in enumerate(specs) if _is_large(spec)]
+    small = [i for i in range(len(specs)) if i not in large]
+    groups = [([i], bits.unit(specs[i])) for i in large] + [(small, tf.uint32)] * bool(small)
+    return [
+        Table(variables, f"{name}_{n}", {i: specs[i] for i in group}, dtype, capacity)
+        for n, (group, dtype) in enumerate(groups)
+    ]
 
 
-class _Table:
-    """Some of the fields, side by side: one row per frame, or a run of one flat vector."""
+class Table:
+    """Some of the fields, side by side in a row for each frame.
+
+    It is one piece, unless its rows are no whole tiles and too many for one flat vector. Then the
+    whole tiles make one piece, and the remaining columns as few flat ones as will hold them.
+    """
 
     def __init__(
         self,
@@ -62,36 +50,65 @@ class _Table:
         dtype: tf.DType,
         capacity: int,
     ) -> None:
-        self._specs, self._capacity = specs, capacity
+        self.name, self.dtype, self._specs = name, dtype, specs
         widths = [bits.width(spec, dtype) for spec in specs.values()]
         self._edges = list(itertools.accumulate(widths, initial=0))
-        self._width = max(self._edges[-1], 1)
-        self._flat = not _fills_tiles(self._width) and capacity * self._width <= tf.int32.max
-        self._stride = self._width if self._flat else self._width + -self._width % _TILE
-        shape = [capacity * self._stride] if self._flat else [capacity, self._stride]
-        self.data = Array(variables, name, dtype, shape)
+        self._width = width = max(self._edges[-1], 1)
+        cuts = [0, width]
+        if not _fills_tiles(width) and capacity * width > MAX_FLAT:
+            cuts = sorted({0, *range(width - width % _TILE, width, MAX_FLAT // capacity), width})
+        self.pieces = [
+            _Piece(variables, f"{name}_{n}" if len(cuts) > 2 else name, dtype, capacity, *columns)
+            for n, columns in enumerate(itertools.pairwise(cuts))
+        ]
 
     def write(self, slots: Rows, values: Sequence[tf.Tensor]) -> None:
-        columns = [bits.encode(values[i], spec, self.data.dtype) for i, spec in self._specs.items()]
-        rows = tf.pad(tf.concat(columns, 1), [[0, 0], [0, self._stride - self._edges[-1]]])
+        columns = [bits.encode(values[i], spec, self.dtype) for i, spec in self._specs.items()]
+        rows = tf.pad(tf.concat(columns, 1), [[0, 0], [0, self._width - self._edges[-1]]])
+        for piece in self.pieces:
+            piece.write(slots, rows)
+
+    def read(self, slots: tf.Tensor, valid: tf.Tensor) -> dict[int, tf.Tensor]:
+        rows = tf.concat([piece.read(slots, valid) for piece in self.pieces], 1)
+        spans = zip(self._specs.items(), itertools.pairwise(self._edges), strict=True)
+        return {i: bits.decode(rows[:, start:stop], spec) for (i, spec), (start, stop) in spans}
+
+
+class _Piece:
+    """Columns of a table in one variable: rows padded to whole tiles, or runs of a flat vector."""
+
+    def __init__(
+        self, variables: Variables, name: str, dtype: tf.DType, capacity: int, start: int, stop: int
+    ) -> None:
+        self.name, self._capacity = name, capacity
+        self._columns, self._width = slice(start, stop), stop - start
+        self._flat = not _fills_tiles(self._width)
+        self._stride = self._width if self._flat else self._width + -self._width % _TILE
+        shape = [capacity * self._stride] if self._flat else [capacity, self._stride]
+        self._data = Array(variables, name, dtype, shape)
+
+    def cut_from(self, rows: tf.Tensor) -> tf.Tensor:
+        """Returns its part of a table's rows, in the variable's layout."""
+        rows = tf.pad(rows[:, self._columns], [[0, 0], [0, self._stride - self._width]])
+        return tf.reshape(rows, [-1]) if self._flat else rows
+
+    def write(self, slots: Rows, rows: tf.Tensor) -> None:
         if self._flat:
             slots = Rows(
                 tf.reshape(self._elements(slots.indices), [-1]),
                 None if slots.used is None else tf.repeat(slots.used, self._stride),
                 None if slots.start is None else slots.start * self._stride,
             )
-        self.data.write(slots, tf.reshape(rows, [-1]) if self._flat else rows)
+        self._data.write(slots, self.cut_from(rows))
 
-    def read(self, slots: tf.Tensor, valid: tf.Tensor) -> dict[int, tf.Tensor]:
+    def read(self, slots: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
         def gather(data: tf.Tensor, slots: tf.Tensor) -> tf.Tensor:
             # With the slot bounded, the compiler drops its elements' bounds and loads them whole.
             slots = tf.minimum(tf.maximum(slots, 0), self._capacity - 1)
             rows = tf.gather(data, self._elements(slots) if self._flat else slots)
-            return tf.where(valid, rows[:, : self._width], 0)
+            return tf.where(tf.reshape(valid, [-1, 1]), rows[:, : self._width], 0)
 
-        rows = self.data.inspect(gather, slots)
-        spans = zip(self._specs.items(), itertools.pairwise(self._edges), strict=True)
-        return {i: bits.decode(rows[:, start:stop], spec) for (i, spec), (start, stop) in spans}
+        return self._data.inspect(gather, slots)
 
     def _elements(self, slots: tf.Tensor) -> tf.Tensor:
         return slots[:, None] * self._stride + tf.range(self._stride)

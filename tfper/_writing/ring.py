@@ -97,9 +97,9 @@ class Ring:
         live = (keys < self.next_key) & (keys >= self.next_key - tf.cast(self.size, tf.int64))
         return self._ages(tf.where(live, tf.cast(self.next_key - 1 - keys, tf.int32), 0)), live
 
-    def stored(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the keys and ids of all frames, as `[environments, frames]`, oldest first."""
-        ids = tf.range(self.adds - self.longest, self.adds)
+    def from_oldest(self, offsets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns `[environments, offsets]` keys and ids, counted from the oldest stored frames."""
+        ids = self.adds - self.longest + offsets
         lanes = tf.range(self.environments, dtype=tf.int64)[:, None]
         return self.first_key + ids * self.environments + lanes, ids + 0 * lanes
 

@@ -29,7 +29,7 @@ class Plan:
     @property
     def opens_ring(self) -> tf.Tensor:
         """Whether the frames are the first of their environments since the last clear."""
-        return self.before.adds == 0
+        return tf.equal(self.before.adds, 0)
 
     def back(self, steps: tf.Tensor | int) -> Rows:
         """The slots that were filled `steps` (at most the ring's length) adds before."""

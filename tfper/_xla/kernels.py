@@ -33,7 +33,7 @@ def merged(variables: Variables, rows: int | tf.Tensor, function: Callable[[], A
         return function()
     graph = tf.compat.v1.get_default_graph()
     earlier = len(graph.get_operations())
-    result = tf.switch_case(tf.constant(0), [function])
+    result = tf.switch_case(tf.constant(0, tf.int32), [function])
     (call,) = [op for op in graph.get_operations()[earlier:] if op.type.endswith("Case")]
     call._set_attr("_XlaFrontendAttributes", tf.compat.v1.AttrValue(s=_ATTRIBUTES))
     return result

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from tfper._xla import sessions
 from tfper._xla.variables import Variables
 
 Program = Callable[..., Any]
@@ -34,21 +35,29 @@ class Programs:
     def call(self, program: Program, handles: list[tf.Tensor], arguments: dict[str, Any]) -> Any:
         """Returns `program(owner, **arguments)`, run on the variables that `handles` name."""
         tensors: list[tf.Tensor] = []
-        signature = program, _describe(arguments, tensors)
+        for_session = not tf.executing_eagerly() and sessions.in_use()
+        signature = program, for_session, _describe(arguments, tensors)
         if signature not in self._traces:
-            self._traces[signature] = self._trace(program, arguments, tensors)
+            self._traces[signature] = self._trace(program, arguments, tensors, for_session)
         # `tf.function` takes longer to match its arguments than most programs take to run.
         trace = self._traces[signature]
         return trace._call_flat(tensors + handles, trace.captured_inputs)
 
-    def _trace(self, program: Program, arguments: dict[str, Any], tensors: list[tf.Tensor]) -> Any:
+    def _trace(
+        self,
+        program: Program,
+        arguments: dict[str, Any],
+        tensors: list[tf.Tensor],
+        for_session: bool,
+    ) -> Any:
         owner, outline = self._owner, _refill(arguments, lambda: tf.TensorSpec(None))
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
 
         def body(inputs: list[tf.Tensor], handles: list[tf.Tensor]) -> Any:
             remaining = map(tf.stop_gradient, inputs)
             with owner.variables.bound_to(handles):
-                return program(owner, **_refill(outline, lambda: next(remaining)))
+                result = program(owner, **_refill(outline, lambda: next(remaining)))
+            return tf.constant(True) if result is None and for_session else result
 
         body.__name__ = f"tfper_{program.__name__}"
         function = tf.function(body, jit_compile=True, autograph=False)

@@ -46,7 +46,7 @@ class Cell:
     def filled(self) -> tf.Tensor:
         """The initial value. No GPU kernel fills uint32, so those bits are filled in as float32."""
         carrier = tf.float32 if self.dtype == tf.uint32 else self.dtype
-        element = tf.bitcast(tf.constant(self.initial, self.dtype), carrier)
+        element = tf.bitcast(self.dtype.as_numpy_dtype(self.initial), carrier)
         return tf.bitcast(tf.fill(self.shape, element), self.dtype)
 
 

@@ -1,0 +1,35 @@
+"""A table that is too long for one flat vector is divided, and not padded."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfper
+from tests.support import buffers
+from tfper._storage import tables
+from tfper._xla.variables import Variables
+
+
+@pytest.mark.parametrize("log_capacity", [10, 24, 26, 30])
+@pytest.mark.parametrize("width", [1, 2, 33, 121, 127, 130, 300, 2500])
+def test_memory_is_within_5_percent_at_every_size(width, log_capacity):
+    variables = Variables(on_cpu=True)
+    tables.lay_out(variables, "frames", [tf.TensorSpec([width])], 2**log_capacity)
+    assert variables.num_bytes - 4 <= 1.05 * 4 * width * 2**log_capacity
+    for cell in variables.cells.values():
+        assert all(size < 2**31 for size in cell.shape)
+        assert len(cell.shape) < 2 or cell.shape[1] % 128 == 0
+
+
+def test_padded_tables_of_format_1_open_divided(monkeypatch, retrace):
+    """The released code wrote the fixture, with this limit in place of 2^31 - 1."""
+    monkeypatch.setattr(tables, "MAX_FLAT", 100)
+    both = {w: tfper.PrioritizedReplay(tf.TensorSpec([w]), 2, 4) for w in (33, 130)}
+    checkpoint = tf.train.Checkpoint(**{f"w{width}": buffer for width, buffer in both.items()})
+    checkpoint.read(f"{buffers.ROOT}/tests/fixtures/format1-padded").assert_consumed()
+    for width, buffer in both.items():
+        frames = np.arange(14 * width, dtype=np.float32).reshape(14, width)
+        buffer.add_batch(frames[12:])
+        assert buffers.same_bits(buffer.read(np.arange(6, 14))[0], frames[6:])
+        held = [v.shape.num_elements() for v in buffer.variables if v.name.startswith("frames")]
+        assert held == {33: [96, 96, 72], 130: [1024, 16]}[width]

@@ -1,0 +1,32 @@
+"""Holds every field of a frame as it is."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tfper._storage import tables
+from tfper._storage.storage import Storage
+from tfper._writing.ring import Ring
+from tfper._writing.writers import Plan
+from tfper._xla.arrays import Rows
+from tfper._xla.variables import Variables
+
+
+class Plain(Storage):
+    """The frames of `capacity` slots."""
+
+    def __init__(
+        self, variables: Variables, name: str, specs: Sequence[tf.TensorSpec], capacity: int
+    ) -> None:
+        self.tables = tables.lay_out(variables, name, specs, capacity)
+
+    def add(self, plan: Plan, values: Sequence[tf.Tensor]) -> None:
+        self.write(plan.slots, values)
+
+    def write(self, slots: Rows, values: Sequence[tf.Tensor]) -> None:
+        for table in self.tables:
+            table.write(slots, values)
+
+    def read(self, ring: Ring, slots: tf.Tensor, valid: tf.Tensor) -> list[tf.Tensor]:
+        values = {i: v for table in self.tables for i, v in table.read(slots, valid).items()}
+        return [values[i] for i in sorted(values)]

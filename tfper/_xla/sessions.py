@@ -1,0 +1,20 @@
+"""Support for `tf.compat.v1.Session`, which runs an op only if a fetched result depends on it."""
+
+from typing import Any
+
+import tensorflow as tf
+
+
+def in_use() -> bool:
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def after(effects: Any, results: Any = ()) -> Any:
+    """Returns `results`. For a session they wait for `effects`, and `()` becomes a tensor.
+
+    An op will not do for that, since a `tf.function` cannot return one.
+    """
+    if not in_use():
+        return results
+    with tf.control_dependencies(tf.nest.flatten(effects)):
+        return tf.nest.map_structure(tf.identity, results if tf.nest.flatten(results) else True)

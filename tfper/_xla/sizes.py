@@ -1,0 +1,57 @@
+"""Bounds the number of compilations. XLA compiles for each shape, and never frees the result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+_EXACT_SIZES = 8
+
+
+class Sizes:
+    """The sizes for which a tree or buffer has programs: the first few, then powers of two."""
+
+    def __init__(self) -> None:
+        self._exact = {0}
+
+    def room_for(self, size: int | tf.Tensor) -> int | tf.Tensor:
+        """Returns `size` itself, or a larger size to pad to."""
+        if tf.__internal__.get_enclosing_xla_context():  # The caller's program has its own shapes.
+            return size
+        if tf.is_tensor(size):
+            return power_of_two(size)
+        if size & (size - 1) and len(self._exact) <= _EXACT_SIZES:
+            self._exact.add(size)
+        return size if size in self._exact or not size & (size - 1) else 1 << size.bit_length()
+
+    def padded(self, function: Callable[..., Any], **vectors: tf.Tensor) -> Any:
+        """Returns `function(**vectors)`, whose results have a row for each element.
+
+        It may be given longer vectors, filled up with -1, which is no key and no index.
+        """
+        first = next(iter(vectors.values()))
+        (size,) = first.shape.as_list()
+        size = tf.size(first) if size is None else size
+        if (room := self.room_for(size)) is size:
+            return function(**vectors)
+        longer = {n: tf.pad(x, [[0, room - size]], constant_values=-1) for n, x in vectors.items()}
+        return _trim(function(**longer), size)
+
+    def counted(self, function: Callable[..., Any], count: int | tf.Tensor | None) -> Any:
+        """Returns the `count` rows of `function(count=, room=)`, which pads to a given `room`."""
+        if count is None or (room := self.room_for(count)) is count:
+            return function(count=count, room=None)
+        return _trim(function(count=tf.convert_to_tensor(count), room=room), count)
+
+
+def power_of_two(size: tf.Tensor) -> tf.Tensor:
+    """Rounds an int32 up to a power of two, where there is one."""
+    powers = tf.constant([2**bits for bits in range(31)])
+    return tf.maximum(tf.reduce_min(tf.where(powers >= size, powers, 2**30)), size)
+
+
+def _trim(results: Any, size: int | tf.Tensor) -> Any:
+    """Cuts off the padding of every tensor in a nest that has rows."""
+    return tf.nest.map_structure(
+        lambda x: x[:size] if x is not None and x.shape.rank else x, results
+    )

@@ -1,0 +1,7 @@
+"""The TF-Agents adapter. Importing this module, in Python or in a gin file, registers it in gin."""
+
+from tfper._agents.buffer import TFPrioritizedReplayBuffer
+from tfper._agents.learner import PrioritizedLearner
+from tfper._agents.train_step import make_train_step
+
+__all__ = ["PrioritizedLearner", "TFPrioritizedReplayBuffer", "make_train_step"]
