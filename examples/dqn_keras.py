@@ -1,6 +1,6 @@
-"""Double DQN on Gym's CartPole-v1 in a plain `tf.function`, with Keras 3 and no TF-Agents."""
+"""Three-step double DQN on Gymnasium's CartPole-v1, with Keras 3 and no TF-Agents."""
 
-import gym
+import gymnasium as gym
 import keras
 import numpy as np
 import report
@@ -9,19 +9,22 @@ from absl import app, flags
 
 import tfper
 
-STEPS = flags.DEFINE_integer("steps", 40_000, "Training steps.", lower_bound=1)
+STEPS = flags.DEFINE_integer("steps", 40_000, "The most training steps.", lower_bound=1)
 ROUND = flags.DEFINE_integer("round", 2_000, "Training steps between scores.", lower_bound=1)
-BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "Transitions in a training batch.")
-SEED = flags.DEFINE_integer("seed", 0, "Seeds the network, the environment and the buffer.")
+ENVIRONMENTS = flags.DEFINE_integer("environments", 4, "Environments stepped side by side.")
+BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "Windows in a training batch.")
+SEED = flags.DEFINE_integer("seed", 0, "Seeds the network, the environments and the buffer.")
 CURVE = flags.DEFINE_string("curve", "dqn_keras.png", "Where to save the learning curve.")
 
-WARM_UP, GAMMA, TAU = 500, 0.99, 0.01
-TRANSITION = {
-    "state": tf.TensorSpec([4]),
+WARM_UP, N_STEP, GAMMA, TAU = 250, 3, 0.99, 0.01
+# A frame holds the observation acted on and what the step returned. The next observation is that of
+# the next frame, so each is stored once.
+FRAME = {
+    "observation": tf.TensorSpec([4]),
     "action": tf.TensorSpec([], tf.int64),
     "reward": tf.TensorSpec([]),
-    "discount": tf.TensorSpec([]),
-    "next_state": tf.TensorSpec([4]),
+    "terminated": tf.TensorSpec([], tf.bool),
+    "truncated": tf.TensorSpec([], tf.bool),
 }
 
 
@@ -32,25 +35,35 @@ def make_network() -> keras.Model:
 
 def main(_: list[str]) -> None:
     keras.utils.set_random_seed(SEED.value)
+    envs = gym.make_vec("CartPole-v1", ENVIRONMENTS.value)
     online, target = make_network(), make_network()
     target.set_weights(online.get_weights())
     optimizer = keras.optimizers.Adam(
         keras.optimizers.schedules.PolynomialDecay(1e-3, STEPS.value, 1e-5)
     )
     optimizer.build(online.trainable_variables)
-    buffer = tfper.PrioritizedReplay(TRANSITION, batch_size=1, max_length=100_000)
+    buffer = tfper.PrioritizedReplay(
+        FRAME,
+        batch_size=envs.num_envs,
+        max_length=50_000,
+        autoreset=envs.metadata["autoreset_mode"],  # No window then reaches into another episode.
+        num_steps=N_STEP + 1,
+    )
 
-    @tf.function
-    def act(states: tf.Tensor) -> tf.Tensor:
-        return tf.argmax(online(states), axis=1)
+    @tf.function(jit_compile=True)
+    def act(observations: tf.Tensor) -> tf.Tensor:
+        return tf.argmax(online(observations), axis=1)
 
     @tf.function(jit_compile=True)
     def train_step() -> None:
         batch, info = buffer.sample(BATCH_SIZE.value)
-        ahead = tf.gather(target(batch["next_state"]), act(batch["next_state"]), batch_dims=1)
+        first, last = batch["observation"][:, 0], batch["observation"][:, -1]
+        returns, discounts = tfper.n_step_return(
+            batch["reward"][:, :-1], batch["terminated"][:, :-1], GAMMA
+        )
+        targets = returns + discounts * tf.gather(target(last), act(last), batch_dims=1)
         with tf.GradientTape() as tape:
-            values = tf.gather(online(batch["state"]), batch["action"], batch_dims=1)
-            errors = batch["reward"] + GAMMA * batch["discount"] * ahead - values
+            errors = targets - tf.gather(online(first), batch["action"][:, 0], batch_dims=1)
             loss = tf.reduce_mean(info.weights * errors**2)
         weights = online.trainable_variables
         optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
@@ -58,31 +71,25 @@ def main(_: list[str]) -> None:
         for slow, fast in zip(target.trainable_variables, weights, strict=True):
             slow.assign(slow + TAU * (fast - slow))
 
-    env, random = gym.make("CartPole-v1"), np.random.default_rng(SEED.value)
-    state = env.reset(seed=SEED.value)
-    returns, progress = {}, keras.utils.Progbar(STEPS.value, stateful_metrics=["return"])
+    random, (observation, _) = np.random.default_rng(SEED.value), envs.reset(seed=SEED.value)
+    scores, progress = {}, keras.utils.Progbar(STEPS.value, stateful_metrics=["return"])
     for step in range(1 - WARM_UP, STEPS.value + 1):
-        explore = random.random() < max(1 - 10 * step / STEPS.value, 0.05)
-        action = int(random.integers(2) if explore else act(state[None])[0])
-        next_state, reward, done, extra = env.step(action)
-        fell = done and not extra.get("TimeLimit.truncated")
-        buffer.add_batch(
-            {
-                "state": [state],
-                "action": [action],
-                "reward": [reward],
-                "discount": [0.0 if fell else 1.0],
-                "next_state": [next_state],
-            }
-        )
-        state = env.reset() if done else next_state
+        explore = random.random(envs.num_envs) < max(1 - 10 * step / STEPS.value, 0.05)
+        action = np.where(explore, random.integers(2, size=envs.num_envs), act(observation))
+        following, reward, terminated, truncated, _ = envs.step(action)
+        values = observation, action, reward, terminated, truncated
+        buffer.add_batch(dict(zip(FRAME, values, strict=True)))
+        observation = following
         if step > 0:
             train_step()
             if step % ROUND.value == 0 or step == STEPS.value:
-                returns[step] = report.gym_score(act)
-                progress.update(step, [("return", returns[step])])
+                scores[step] = report.gym_score(act, episodes=20)
+                solved = scores[step] == report.BEST_SCORE
+                progress.update(step, [("return", scores[step])], finalize=solved or None)
+                if solved:  # DQN that trains on may lose the task again, prioritized or not.
+                    break
 
-    report.save_curve(CURVE.value, returns)
+    report.save_curve(CURVE.value, scores)
     report.print_score(act)
 
 

@@ -50,7 +50,7 @@ def main(_: list[str]) -> None:
         train(tf.constant(min(ROUND.value, STEPS.value - done)))
         done = int(agent.train_step_counter)
         returns[done] = report.gym_score(model.act, episodes=20)
-        solved = returns[done] == cartpole.MAX_STEPS
+        solved = returns[done] == report.BEST_SCORE
         progress.update(done, [("return", returns[done])], finalize=solved or None)
         if solved:  # DQN that trains on may lose the task again, prioritized or not.
             break

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from tfper._buffer.observer import PyObserver
 from tfper._buffer.replay import PrioritizedReplay
+from tfper._inputs.frame_stack import FrameStack
+from tfper._math.returns import n_step_return
 from tfper._math.weights import importance_weights, sequence_priority
 from tfper._sampling.draws import SampleInfo
 from tfper._trees import MaxTree, MinTree, SumTree
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 _ADAPTER = ("PrioritizedLearner", "TFPrioritizedReplayBuffer", "make_train_step")
 
 __all__ = [
+    "FrameStack",
     "MaxTree",
     "MinTree",
     "PrioritizedReplay",
@@ -25,6 +28,7 @@ __all__ = [
     "SampleInfo",
     "SumTree",
     "importance_weights",
+    "n_step_return",
     "sequence_priority",
 ]
 

@@ -62,11 +62,50 @@ def test_two_step_ddqn_with_an_active_summary_writer(tmp_path):
     np.testing.assert_allclose(agent._q_network.variables[0][:, 0], ROW_STEPS * returns, 1e-5)
 
 
-def test_recurrent_dqn():
+def recurrent(**options):
     cell = tf_keras.layers.SimpleRNNCell(
         2, None, kernel_initializer="identity", recurrent_initializer="zeros", trainable=False
     )
-    agent = agents.dqn(layers=[dynamic_unroll_layer.DynamicUnroll(cell)])
+    return agents.dqn(layers=[dynamic_unroll_layer.DynamicUnroll(cell)], **options)
+
+
+@pytest.mark.parametrize("num_steps", [4, 7])
+@pytest.mark.parametrize("ending", ["boundary", "terminal", "break"])
+def test_padding_changes_neither_gradient_nor_priority(num_steps, ending):
+    """Every value is 1 and gamma is 1/2, so a step's error is its reward less 1/2, or at a terminal
+    less 1. The network has a bias, so even an observation of zeros would get an error.
+    """
+    agent = recurrent(gamma=0.5)
+    for net in agent._q_network, agent._target_q_network:
+        net.layers[-1].use_bias, net.layers[-1].bias = True, tf.ones([2])
+    buffer = tfper.TFPrioritizedReplayBuffer(
+        agent.collect_data_spec, 1, 8, windows="padded", period=4, num_steps=num_steps
+    )
+    step_types = [FIRST, MID, MID, MID if ending == "break" else LAST, FIRST]
+    rewards, discounts = [2.5, 4.5, 7, 0], [1, 1, 0 if ending == "terminal" else 1, 1]
+    agents.fill(buffer, rewards[: 3 + (ending == "boundary")], step_types, discounts).end_episodes()
+    run_in("xla", tfper.make_train_step(agent, buffer, 2))()
+
+    errors = np.array([2, 4, {"boundary": 6.5, "terminal": 6, "break": 0}[ending]])
+    real = errors[errors > 0]
+    assert float(buffer.priorities(0)) == pytest.approx(0.9 * real.max() + 0.1 * real.mean())
+    moved = STEP_SIZE * np.array([errors[0] + errors[2], errors[1]])
+    np.testing.assert_allclose(agent._q_network.trainable_variables[0][:, 0], moved, 1e-5)
+
+
+def test_a_one_step_agent_leaves_out_a_window_without_its_next_frame():
+    agent = agents.dqn()
+    buffer = tfper.TFPrioritizedReplayBuffer(agent.collect_data_spec, 1, 8, windows="padded")
+    agents.fill(buffer, [1, 3]).end_episodes()
+    tfper.make_train_step(agent, buffer, 2)()
+    assert buffer.priorities([0, 1]).numpy().tolist() == [1, 0]
+    np.testing.assert_allclose(agent._q_network.variables[0][:, 0], [STEP_SIZE / 2, 0], 1e-5)
+    with pytest.raises(ValueError, match='cannot leave the padding of windows="padded"'):
+        tfper.make_train_step(agents.dqn(n_step_update=2), buffer, 2)
+
+
+def test_recurrent_dqn():
+    agent = recurrent()
     priorities = train_once(agent, rewards=(1, 3, 5, 0), num_steps=3)
     np.testing.assert_allclose(priorities, [2.9, 4.9], 1e-6)
     moved = ROW_STEPS[0] * np.array([1, 3]) + ROW_STEPS[1] * np.array([5, 3])
@@ -227,5 +266,7 @@ def test_bad_arguments_are_named():
         tfper.make_train_step(agent, buffer, 5, num_steps=3)
     with pytest.raises(ValueError, match="pass num_steps"):
         tfper.make_train_step(types.SimpleNamespace(train_sequence_length=None), buffer, 5)
+    with pytest.raises(ValueError, match="Build it with num_steps=2"):
+        tfper.make_train_step(agent, type(buffer)(agent.collect_data_spec, 1, num_steps=3), 5)
     with pytest.raises(TypeError, match="buffer must be"):
         tfper.make_train_step(agent, [], 5)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tfper
 from tests.support import buffers, resume
 from tests.support.buffers import add, by_item, numbers
 from tfper._buffer import formats, shard
@@ -101,3 +102,18 @@ def test_a_torn_checkpoint_of_format_1_is_refused():
     with pytest.raises(ValueError, match="while this checkpoint was being saved"):
         contents.restore(tensors | {"shard_0_adds_during_save": np.int64(2)}, 1)
     assert buffers.state(buffer) == before
+
+
+def test_the_frames_of_format_1_are_judged_by_the_rules_of_today():
+    """The released code wrote the fixture, and drew each of the windows at 2 to 8 from it.
+
+    id              2  3  4  5  6  7  8  9
+    step_type       1  0  1  0  1  0  1  0
+    next_step_type  1  1  2  1  2  1  2  2
+    discount        1  1  1  1  0  1  1  1
+    """
+    buffer = tfper.PrioritizedReplay(buffers.EPISODIC, 1, 8)
+    tf.train.Checkpoint(buffer=buffer).read(f"{FIXTURES}/format1-breaks").assert_consumed()
+    assert set(buffer.sample(64, 2)[1].keys.numpy()) == {3, 5, 6, 7}
+    buffer.add_batch({name: [buffers.MID] for name in buffers.EPISODIC})
+    assert set(buffer.sample(64, 2)[1].keys.numpy()) == {3, 5, 6, 7}

@@ -1,6 +1,7 @@
 """Drives the buffer and a float64 model of it through the same random operations."""
 
 import copy
+import itertools
 import math
 
 import hypothesis
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 import tfper
 from tests.support import buffers
-from tests.support.buffers import EPISODIC, FIRST, LAST, MID
+from tests.support.buffers import EPISODIC, FIRST, FLAGS, LAST, MID
 from tests.support.model import Model
 
 QUICK = [
@@ -33,6 +34,22 @@ OTHERS = [
     {"batch_size": 2, "max_length": 7, "prioritization": "rank", "rerank_period": 3},
     {"batch_size": 1, "max_length": 11, "prioritization": "lap", "min_priority": 0.5, "period": 3},
     {"batch_size": 2, "max_length": 5, "frame_stack": 3, "period": 2, "normalize": "buffer"},
+    {"batch_size": 2, "max_length": 9, "windows": "padded", "period": 2, "normalize": "buffer"},
+    {
+        "batch_size": 2,
+        "max_length": 6,
+        "autoreset": "next_step",
+        "frame_stack": tfper.FrameStack(3, padding="zero"),
+        "num_steps": 3,
+    },
+    {
+        "batch_size": 2,
+        "max_length": 7,
+        "autoreset": "same_step",
+        "windows": "padded",
+        "prioritization": "rank",
+        "rerank_period": 2,
+    },
 ]
 LENGTHS = st.runner().flatmap(lambda machine: st.sampled_from(machine.lengths))
 ERRORS = st.sampled_from([0.0, 2.0**-130, -1.0, 2.0**127, math.nan, -math.inf]) | st.floats(
@@ -47,26 +64,48 @@ class Machine(stateful.RuleBasedStateMachine):
         self.checkpoint = tf.train.Checkpoint(buffer=buffer)
         self.checkpoint.read(f"{folder}/empty")
         self.step_types, self.stacks = [MID] * config["batch_size"], {}
-        self.saved = None
+        self.saved, self.numbers = None, itertools.count(1)
         # Each length takes seconds to compile, so the variants get fewer.
         self.lengths = [1, 3] if config.keys() & {"prioritization", "normalize"} else [1, 2, 4]
+        self.lengths = [config["num_steps"]] if "num_steps" in config else self.lengths
 
     def next_frame(self, lane, event):
-        step_type, number = self.step_types[lane], self.model.next_key + lane
+        """A reset comes after the frame. Only in TF-Agents' streams does the next tell of it."""
+        step_type, number = self.step_types[lane], next(self.numbers)
         ends = step_type != LAST and event in ("end", "limit")
         following = FIRST if step_type == LAST else LAST if ends else MID
-        self.step_types[lane] = FIRST if event == "reset" else following
+        skips = event == "reset" and not self.model.autoreset
+        skips |= ends and (
+            self.model.autoreset == "same_step" or (number % 5 == 0 and not self.model.autoreset)
+        )
+        self.step_types[lane] = FIRST if skips else following
         observation = number
-        if size := self.model.frame_stack:
+        if stack := self.model.frame_stack:
+            size, zero = getattr(stack, "size", stack), getattr(stack, "padding", "") == "zero"
             earlier = self.stacks.get(lane, list(range(-size, 0)))
-            observation = [number] * size if step_type == FIRST else [*earlier[1:], number]
-            self.stacks[lane] = observation
+            earlier = [0 if zero else number] * size if step_type == FIRST else earlier
+            observation = self.stacks[lane] = [*earlier[1:], number]
+        terminal = ends and event == "end"
+        if self.model.autoreset:
+            return {
+                "terminated": terminal,
+                "truncated": ends and not terminal,
+                "observation": observation,
+            }
         return {
             "step_type": step_type,
             "next_step_type": following,
-            "discount": float(not (ends and event == "end")),
+            "discount": float(not terminal),
             "observation": observation,
         }
+
+    @stateful.precondition(lambda self: self.model.windows != "any")
+    @stateful.rule(data=st.data())
+    def end_episodes(self, data):
+        lane = data.draw(st.integers(0, self.model.batch_size - 1))
+        self.buffer.end_episodes([lane])
+        self.model.end_episodes([lane])
+        self.step_types[lane] = data.draw(st.sampled_from([FIRST, MID]))
 
     @stateful.rule(data=st.data(), count=st.integers(1, 5), own=st.booleans())
     def add(self, data, count, own):
@@ -75,7 +114,7 @@ class Machine(stateful.RuleBasedStateMachine):
         for _ in range(count):
             rows = [self.next_frame(lane, data.draw(events)) for lane in lanes]
             priorities = [data.draw(ERRORS) for _ in lanes] if own else None
-            items = {name: [row[name] for row in rows] for name in EPISODIC}
+            items = {name: [row[name] for row in rows] for name in rows[0]}
             self.buffer.add_batch(items, priorities and np.float32(priorities))
             self.model.add(rows, priorities)
 
@@ -90,7 +129,7 @@ class Machine(stateful.RuleBasedStateMachine):
     def draw(self, num_steps):
         drawable = bool(self.model.masses(num_steps))
         assert bool(self.buffer.can_sample(num_steps)) == drawable
-        if len(self.model.lanes[0]) >= num_steps:
+        if self.model.has_frames(num_steps):
             self.model.num_steps = num_steps
         if drawable:
             self.check_draw(*self.buffer.sample(8, num_steps), num_steps)
@@ -154,6 +193,7 @@ class Machine(stateful.RuleBasedStateMachine):
         for i, key in enumerate(keys):
             assert key not in frames or frames[key].fields == {n: v[i] for n, v in stored.items()}
 
+        assert buffers.variable(self.buffer, "num_allowed") == len(model.allowed(model.num_steps))
         stats = self.buffer.stats()
         assert (stats.frames, stats.drawable_windows) == (len(frames), len(masses))
         assert stats.stale_updates == model.stale
@@ -163,14 +203,19 @@ class Machine(stateful.RuleBasedStateMachine):
             self.check_draw(*self.buffer.sample(8, model.num_steps), model.num_steps)
 
     def check_draw(self, items, info, num_steps, batched=True):
+        def padded(values, filler):
+            return values + [filler] * (num_steps - len(values))
+
         keys, allowed = info.keys.numpy().tolist(), self.model.allowed(num_steps)
         probabilities = self.model.probabilities(num_steps)
         np.testing.assert_allclose(info.probabilities, [probabilities[k] for k in keys], rtol=1e-5)
         weights = self.model.weights(keys, num_steps, batched)
         np.testing.assert_allclose(info.weights, weights, rtol=1e-4, atol=1e-37)
-        assert info.ids.numpy().tolist() == [[frame.id for frame in allowed[k]] for k in keys]
+        assert info.ids.numpy().tolist() == [padded([f.id for f in allowed[k]], -1) for k in keys]
         for name, values in items.items():
-            assert values.numpy().tolist() == [[f.fields[name] for f in allowed[k]] for k in keys]
+            zero = np.zeros_like(values[0, 0]).tolist()
+            expected = [padded([f.fields[name] for f in allowed[k]], zero) for k in keys]
+            assert values.numpy().tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -179,8 +224,11 @@ class Machine(stateful.RuleBasedStateMachine):
     ids=lambda c: "-".join(map(str, c.values())),
 )
 def test_buffer_agrees_with_model(config, tmp_path):
-    stack = [config["frame_stack"]] if "frame_stack" in config else []
-    spec = {**EPISODIC, "observation": tf.TensorSpec(stack, tf.int64)}
+    stack = [3] if "frame_stack" in config else []
+    spec = {
+        **(FLAGS if "autoreset" in config else EPISODIC),
+        "observation": tf.TensorSpec(stack, tf.int64),
+    }
     buffer = tfper.PrioritizedReplay(spec, seed=0, **config)
     tf.train.Checkpoint(buffer=buffer).write(f"{tmp_path}/empty")
     settings = hypothesis.settings(

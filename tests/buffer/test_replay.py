@@ -6,6 +6,7 @@ import tfper
 from tests.support import buffers
 from tests.support.buffers import (
     EPISODIC,
+    FIRST,
     LAST,
     InMode,
     add,
@@ -17,7 +18,7 @@ from tests.support.buffers import (
 
 def only_boundaries():
     buffer = tfper.PrioritizedReplay(EPISODIC, 1, 4)
-    buffer.add_batch({name: [LAST] for name in EPISODIC})
+    buffer.add_batch({name: [LAST] for name in EPISODIC} | {"next_step_type": [FIRST]})
     return buffer
 
 

@@ -11,6 +11,9 @@ from tests.support import buffers
 
 pytestmark = pytest.mark.slow
 EXAMPLES = buffers.ROOT / "examples"
+needs_keras_3 = pytest.mark.skipif(
+    tf.__version__.startswith("2.15."), reason="TensorFlow 2.15 comes with Keras 2."
+)
 SHORT = ["--steps=20", "--round=10"]
 
 
@@ -36,14 +39,20 @@ def test_it_trains_and_plots(name, tmp_path):
     check_run(buffers.finish(start(tmp_path, name, *SHORT)), tmp_path / f"{name}.png")
 
 
-@pytest.mark.skipif(
-    tf.__version__.startswith("2.15."), reason="TensorFlow 2.15 comes with Keras 2."
-)
+@needs_keras_3
+def test_atari_trains_on_pong_in_a_quarter_of_the_memory(tmp_path):
+    flags = "--steps=3", "--warm_up=20", "--capacity=1000", "--batch_size=4"
+    output = buffers.finish(start(tmp_path, "dqn_atari", *flags))
+    loss = re.search(r"Step 3: loss ([\d.]+), 92 frames in 7 MB", output)
+    assert loss and float(loss[1]) > 0, output
+
+
+@needs_keras_3
 def test_keras_3_needs_no_tf_agents(tmp_path):
     output = buffers.finish(start(tmp_path, "dqn_keras", *SHORT, PYTHONPROFILEIMPORTTIME="1"))
     check_run(output, tmp_path / "dqn_keras.png")
     imported = set(re.findall(r"^import time:.*\| +(\w+)", output, re.MULTILINE))
-    assert imported & {"keras", "tf_agents", "tf_keras"} == {"keras"}
+    assert imported & {"gym", "keras", "tf_agents", "tf_keras"} == {"keras"}
 
 
 def test_two_workers(tmp_path):

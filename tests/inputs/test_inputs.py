@@ -55,6 +55,12 @@ def test_bad_items(change, error, words):
         ({"windows": "in_episode"}, "step_type"),
         ({"frame_stack": 2}, "step_type"),
         ({"data_spec": EPISODIC, "frame_stack": 2}, "last axis of 2"),
+        ({"data_spec": EPISODIC, "frame_stack": tfper.FrameStack(2, "eye")}, "field 'eye'"),
+        ({"data_spec": SPEC | EPISODIC, "frame_stack": tfper.FrameStack(2, "eye", 1)}, "an axis 1"),
+        ({"data_spec": SPEC | EPISODIC, "frame_stack": tfper.FrameStack(2, "pair")}, "one tensor"),
+        ({"autoreset": "next_step"}, "terminated and truncated"),
+        ({"autoreset": "never"}, "autoreset must be"),
+        ({"max_length": 3, "num_steps": 4}, "num_steps > max_length"),
         *[({name: 0}, name) for name in ("batch_size", "max_length", "period", "rerank_period")],
         *[({name: -0.1}, name) for name in ("alpha", "beta", "epsilon", "min_priority")],
         *[({name: math.nan}, name) for name in ("alpha", "beta", "max_length", "seed")],
@@ -80,6 +86,7 @@ def test_bad_construction(arguments, words):
         ("sample", (2, 0), "num_steps"),
         ("can_sample", (-1,), "num_steps"),
         ("set_alpha", (-1,), "alpha"),
+        ("end_episodes", (), "needs an episode rule"),
         ("rerank", (), 'prioritization="rank"'),
     ],
 )
@@ -136,3 +143,9 @@ def test_lengths_that_differ_at_run_time_are_refused():
     with pytest.raises(tf.errors.InvalidArgumentError, match="differ in length"):
         update([0, 1], [5.0])
     assert InMode("graph", buffer).priorities(np.arange(2)).numpy().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("change", [{"size": 0}, {"padding": "reset"}, {"axis": "last"}])
+def test_a_bad_frame_stack(change):
+    with pytest.raises((TypeError, ValueError), match="frame_stack"):
+        tfper.FrameStack(**{"size": 4, **change})

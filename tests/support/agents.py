@@ -32,7 +32,7 @@ def dqn(kind=dqn_agent.DqnAgent, layers=(), **options):
     return kind(TIME_STEP, CHOICE, network, sgd(), td_errors_loss_fn=half_square, **options)
 
 
-def fill(buffer, rewards, step_types=None):
+def fill(buffer, rewards, step_types=None, discounts=None):
     """Adds frames in which action 0 was taken. Frame `t` observes the unit vector `t % 2`."""
     step_types = step_types or [MID] * (len(rewards) + 1)
     for time, reward in enumerate(rewards):
@@ -43,7 +43,7 @@ def fill(buffer, rewards, step_types=None):
                 next_step_type=[step_types[time + 1]],
                 observation=np.eye(2)[[time % 2]],
                 reward=[reward],
-                discount=[1],
+                discount=[discounts[time] if discounts else 1],
             )
         )
     return buffer

@@ -22,6 +22,7 @@ EPISODIC = {
     "discount": tf.TensorSpec([]),
     "observation": NUMBER,
 }
+FLAGS = {"terminated": tf.TensorSpec([], tf.bool), "truncated": tf.TensorSpec([], tf.bool)}
 
 
 def run_in(mode, function):

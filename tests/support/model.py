@@ -2,11 +2,19 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
 FIRST, LAST = 0, 2
 SMALLEST = 2.0**-126
+
+
+@dataclasses.dataclass(eq=False)
+class Episode:
+    """A stretch of frames of which each follows from the one before."""
+
+    over: bool = False
 
 
 @dataclasses.dataclass
@@ -15,6 +23,11 @@ class Frame:
     id: int
     fields: dict
     priority: float
+    episode: Episode
+    place: int
+    boundary: bool
+    end: bool
+    terminal: bool
 
 
 @dataclasses.dataclass
@@ -32,10 +45,13 @@ class Model:
     rerank_period: int | None = None
     min_priority: float = 1.0
     period: int = 1
-    frame_stack: int | None = None
+    frame_stack: Any = None
+    autoreset: str | None = None
+    num_steps: int | None = None
 
     def __post_init__(self):
-        self.next_key, self.num_steps = 0, 1
+        self.next_key, self.num_steps = 0, self.num_steps or 1
+        self.newest = [None] * self.batch_size
         self.stale = self.nonfinite = self.capped = 0
         self.cap = 2.0**125 / (self.batch_size * self.max_length)
         self.clear()
@@ -55,12 +71,39 @@ class Model:
             default = max((p for p in stored if not self.is_capped(p)), default=1.0)
         for i, (lane, fields) in enumerate(zip(self.lanes, rows, strict=True)):
             own = priorities is not None and self.accept(priorities[i])
-            lane.append(
-                Frame(self.next_key, self.adds, fields, abs(priorities[i]) if own else default)
+            priority = abs(priorities[i]) if own else default
+            self.newest[i] = Frame(
+                self.next_key, self.adds, fields, priority, *self.place(i, fields)
             )
+            lane.append(self.newest[i])
             del lane[: -self.max_length]
             self.next_key += 1
         self.adds += 1
+
+    def place(self, lane, fields):
+        last = self.newest[lane]
+        if self.autoreset:
+            first, terminal = False, fields["terminated"]
+            end = terminal or fields["truncated"]
+            boundary = not end and bool(last and last.end and not last.episode.over)
+        else:
+            first, end = fields["step_type"] == FIRST, fields["next_step_type"] == LAST
+            terminal, boundary = (
+                end and not fields["discount"],
+                fields["step_type"] == LAST and not end,
+            )
+        if last and not (first or last.episode.over or (last.end and not boundary)):
+            episode, place = last.episode, last.place + 1
+        else:
+            self.end_episodes([lane])
+            episode, place = Episode(), 0
+        episode.over = end if self.autoreset == "same_step" else boundary
+        return episode, place, boundary, end, terminal
+
+    def end_episodes(self, lanes):
+        for lane in lanes:
+            if self.newest[lane]:
+                self.newest[lane].episode.over = True
 
     def update(self, keys, errors):
         frames, winners = self.frames, {}
@@ -107,21 +150,31 @@ class Model:
             lane[i : i + num_steps]
             for lane in self.lanes
             for i, frame in enumerate(lane)
-            if frame.id % self.period == 0
+            if (frame.place if self.windows == "padded" else frame.id) % self.period == 0
         ]
 
     def passes(self, window):
-        types = [frame.fields["step_type"] for frame in window]
         if self.windows == "any":
             return True
-        if self.windows == "in_episode":
-            return types[0] != LAST and LAST not in types[:-1] and FIRST not in types[1:]
-        cut_off = [f.fields["next_step_type"] == LAST and f.fields["discount"] != 0 for f in window]
-        return types[0] != LAST and not any(cut_off[:-2])
+        own = [frame for frame in window if frame.episode is window[0].episode]
+        excused = self.windows == "padded" or (
+            self.windows == "n_step" and any(f.terminal for f in own)
+        )
+        return not window[0].boundary and (excused or len(own) == len(window))
+
+    def has_frames(self, num_steps):
+        least = 1 if self.windows == "padded" and num_steps <= self.max_length else num_steps
+        return max(map(len, self.lanes)) >= least
 
     def allowed(self, num_steps):
-        whole = [window for window in self.candidates(num_steps) if len(window) == num_steps]
-        return {window[0].key: window for window in whole if self.passes(window)}
+        """Maps keys to windows. A padded one holds only its real frames."""
+        padded = self.windows == "padded"
+        return {
+            window[0].key: [f for f in window if not padded or f.episode is window[0].episode]
+            for window in self.candidates(num_steps)
+            if len(window) == num_steps or (padded and window[0].episode.over)
+            if self.passes(window) and self.has_frames(num_steps)
+        }
 
     def masses(self, num_steps):
         masses = {key: self.raw_mass(w[0].priority) for key, w in self.allowed(num_steps).items()}

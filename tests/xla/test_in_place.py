@@ -13,6 +13,7 @@ from tfper._xla import arrays
 
 CAPACITY = 2**19
 LARGE = CAPACITY // 4
+OLD_XLA = tf.__version__.startswith("2.15.")
 VARIANTS = {"normalize": "buffer", "new_priority": "max_stored", "frame_stack": 2, "period": 2}
 
 
@@ -21,17 +22,27 @@ def optimized_hlo(program, *arguments):
     return function.experimental_get_compiler_ir(*arguments)(stage="optimized_hlo")
 
 
-def work_in(order, environments=4, count=8, num_steps=2, looped=False, width=2, **options):
+def work_in(
+    order, environments=4, count=8, num_steps=2, looped=False, width=2, fixed=None, **options
+):
     """Operations get their inputs from outside, so only the buffer can be ordering them."""
     spec = {**buffers.EPISODIC, "observation": tf.TensorSpec([width])}
-    buffer = tfper.PrioritizedReplay(spec, environments, CAPACITY // environments, **options)
+    buffer = tfper.PrioritizedReplay(
+        spec, environments, CAPACITY // environments, num_steps=fixed, **options
+    )
 
     def run(items, keys, errors):
         operations = {
             "a": lambda: buffer.add_batch(items),
             "s": lambda: buffer.sample(count, num_steps),
             "u": lambda: buffer.update_priorities(keys, errors),
-            "r": lambda: (buffer.priorities(keys), buffer.can_sample(3), buffer.stats()),
+            "e": buffer.end_episodes,
+            "r": lambda: (
+                buffer.read(keys),
+                buffer.priorities(keys),
+                buffer.can_sample(3),
+                buffer.stats(),
+            ),
         }
         return tf.nest.flatten([operations[letter]() for letter in order])
 
@@ -73,9 +84,17 @@ def test_batches_that_are_shared_among_threads():
     assert work_in("sausu", environments=128, count=4096, num_steps=4) == []
 
 
-@pytest.mark.parametrize("options", [VARIANTS, {"prioritization": "rank"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        VARIANTS,
+        {"prioritization": "rank"},
+        {"windows": "padded", "period": 2},
+        {"windows": "in_episode", "fixed": 2},
+    ],
+)
 def test_variants(options):
-    assert work_in("sausua", **options) == []
+    assert work_in("sausueaes", **options) == []
 
 
 def when(condition, body):
@@ -86,8 +105,8 @@ def when(condition, body):
 @pytest.mark.parametrize(
     ("form", "free"),
     [
-        (lambda p, add, learn: tf.cond(p, learn, lambda: ()), True),
-        (lambda p, add, learn: (add(), tf.cond(p, learn, lambda: ())), True),
+        (lambda p, add, learn: tf.cond(p, learn, lambda: ()), not OLD_XLA),
+        (lambda p, add, learn: (add(), tf.cond(p, learn, lambda: ())), not OLD_XLA),
         (lambda p, add, learn: (when(p, add), when(~p, learn)), True),
         (lambda p, add, learn: tf.cond(p, add, learn), False),
     ],

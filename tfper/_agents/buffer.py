@@ -97,7 +97,7 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
         self, sample_batch_size: Any = None, num_steps: int | None = None, time_stacked: bool = True
     ) -> tuple[Any, SampleInfo]:
         items, info = self.sample(sample_batch_size, num_steps)
-        if time_stacked or num_steps is None:
+        if time_stacked or info.ids.shape.rank == info.keys.shape.rank:
             return items, info
         axis = 0 if sample_batch_size is None else 1
         fields = [tf.unstack(field, axis=axis) for field in tf.nest.flatten(items)]

@@ -7,8 +7,8 @@ import tensorflow as tf
 from tf_agents.agents import tf_agent
 from tf_agents.train import learner
 
+from tfper._agents import padding, trainers
 from tfper._agents import train_step as train_steps
-from tfper._agents import trainers
 from tfper._buffer.replay import PrioritizedReplay
 
 
@@ -43,7 +43,8 @@ class PrioritizedLearner(learner.Learner):
 
         def weighted_loss() -> tf_agent.LossInfo:
             experience, info = buffer.sample(sample_batch_size, num_steps)
-            return trainers.weighted_loss(agent, experience, info.weights)
+            experience, kept = padding.masker(agent, buffer._options.windows)(experience, info.ids)
+            return trainers.weighted_loss(agent, experience, info.weights * kept)
 
         self._weighted_loss = weighted_loss
         self._experience_iterator = None

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tf_agents.agents import tf_agent
 
-from tfper._agents import trainers
+from tfper._agents import padding, trainers
 from tfper._buffer.replay import PrioritizedReplay
 from tfper._inputs import checks
 
@@ -32,8 +32,8 @@ def make_train_step(
         `train` applies `weights`.
       buffer: The buffer to draw from.
       sample_batch_size: The windows in a batch, on each replica.
-      num_steps: The frames in a window. It defaults to the agent's `train_sequence_length`, which
-        a recurrent agent does not have.
+      num_steps: The frames in a window. It defaults to the agent's `train_sequence_length`, or
+        for a recurrent agent, which has none, to the buffer's.
       error_fn: Maps `(experience, loss_info)` to `[B]` errors, in place of the agent's own.
     """
     if not isinstance(buffer, PrioritizedReplay):
@@ -47,17 +47,22 @@ def make_train_step(
             "an error_fn that returns one error per row."
         )
 
+    leave_out_padding = padding.masker(agent, buffer._options.windows)
+
     def step() -> tf_agent.LossInfo:
-        experience, info = buffer.sample(sample_batch_size, num_steps)
+        drawn, info = buffer.sample(sample_batch_size, num_steps)
+        experience, kept = leave_out_padding(drawn, info.ids)
         with _summaries_where_possible():
             if trainer:
-                loss_info, errors = trainer(agent, experience, info.weights)
+                loss_info, errors = trainer(agent, experience, info.weights * kept)
             else:
-                loss_info = agent.train(experience, weights=info.weights)
-        if error_fn:
-            buffer.update_priorities(info.keys, error_fn(experience, loss_info))
-        else:
-            buffer.update_priorities(info.keys, trainers.per_window(errors, experience))
+                loss_info = agent.train(experience, weights=info.weights * kept)
+        errors = (
+            error_fn(experience, loss_info)
+            if error_fn
+            else trainers.per_window(errors, experience) * kept
+        )
+        buffer.update_priorities(info.keys, errors)
         return loss_info
 
     return step
@@ -70,19 +75,26 @@ def window_length(
 
     It is None for stored transitions, which only a recurrent agent takes with a time axis.
     """
-    own = agent.train_sequence_length
-    if (
-        own is not None
-        and num_steps in (None, 1, own)
-        and trainers.is_transition(buffer._frame_spec)
-    ):
-        return None
-    if own is None and num_steps is None:
+    own, fields, fixed = (
+        agent.train_sequence_length,
+        buffer._options.fields,
+        buffer._options.num_steps,
+    )
+    whole_steps = own is not None and trainers.is_transition(fields.pack(fields.specs))
+    if whole_steps:
+        own, num_steps = 1, None if num_steps == own else num_steps
+    num_steps = next((n for n in (num_steps, own, fixed) if n is not None), None)
+    if num_steps is None:
         raise ValueError(f"{type(agent).__name__} takes sequences of any length: pass num_steps.")
-    num_steps = checks.positive_int("num_steps", own if num_steps is None else num_steps)
+    num_steps = checks.positive_int("num_steps", num_steps)
     if own not in (None, num_steps):
         raise ValueError(f"num_steps is {num_steps}, but the agent needs {own}. Leave it out.")
-    return num_steps
+    if fixed not in (None, num_steps):
+        raise ValueError(
+            f"The agent trains on windows of {num_steps}, but the buffer was built with "
+            f"num_steps={fixed}. Build it with num_steps={num_steps}."
+        )
+    return None if whole_steps else num_steps
 
 
 def _summaries_where_possible() -> contextlib.AbstractContextManager:

@@ -1,5 +1,6 @@
 """What a checkpoint holds of a buffer."""
 
+import dataclasses
 from typing import Any
 
 import tensorflow as tf
@@ -29,7 +30,8 @@ class BufferContents:
             "data_spec": options.fields.describe(),
             "windows": options.windows,
             "period": options.period,
-            "frame_stack": options.frame_stack,
+            "frame_stack": options.frame_stack and dataclasses.asdict(options.frame_stack),
+            "autoreset": options.autoreset,
             "prioritization": options.prioritization,
         }
 
@@ -73,7 +75,7 @@ class BufferContents:
             for replica, part in zip(placement.local_ids(), placement.parts(name), strict=True):
                 with tf.device(part.device):
                     done.append(part.assign(shards[replica][name], read_value=False))
-        for program in [*filter(None, (upgrade.finish for upgrade in upgrades)), Shard.derive]:
+        for program in [*[p for upgrade in upgrades for p in upgrade.programs()], Shard.derive]:
             with tf.control_dependencies([effect for effect in done if effect is not None]):
                 done = placement.run_each(program)
         return done

@@ -1,6 +1,7 @@
 """`PrioritizedReplay`: checks each call, and runs it on the right shards."""
 
 import contextlib
+import warnings
 from typing import Any
 
 import tensorflow as tf
@@ -11,8 +12,9 @@ from tfper._buffer.shard import Shard
 from tfper._inputs import checks
 from tfper._inputs.beta import Beta
 from tfper._inputs.fields import Fields
+from tfper._inputs.frame_stack import FrameStack
 from tfper._inputs.options import Options
-from tfper._sampling import draws, episodes
+from tfper._sampling import draws
 from tfper._sampling.draws import Batch, Cause, Draw, SampleInfo
 from tfper._state import checkpoint
 from tfper._state.placement import Placement
@@ -50,7 +52,9 @@ class PrioritizedReplay(checkpoint.Checkpointed):
         rerank_period: int | None = None,
         min_priority: float = 1.0,
         period: int = 1,
-        frame_stack: int | None = None,
+        frame_stack: int | FrameStack | None = None,
+        autoreset: Any = None,
+        num_steps: int | None = None,
     ) -> None:
         """Allocates the buffer on the current device.
 
@@ -62,8 +66,9 @@ class PrioritizedReplay(checkpoint.Checkpointed):
           beta: The exponent of the weights: a number, a variable, or a callable that returns one.
           epsilon: Added to each priority, so that a window with no error can still be drawn.
           seed: Fixes the draws. With None they follow `tf.random.set_seed`.
-          windows: Which windows near an episode's end are drawn: "n_step", "in_episode" or "any".
-            None means "n_step" if the spec has the fields of a `Trajectory`, and otherwise "any".
+          windows: Which windows near an episode's end are drawn: "n_step", "in_episode", "padded"
+            or "any". None means "n_step" with `autoreset` or the fields of a `Trajectory`, and
+            otherwise "any".
           normalize: Weights are divided by the largest in the "batch" or in the whole "buffer".
           new_priority: New frames get the largest priority yet seen ("max_seen"), or the largest
             now stored ("max_stored").
@@ -72,9 +77,13 @@ class PrioritizedReplay(checkpoint.Checkpointed):
           rerank_period: For "rank", the number of calls of `update_priorities` between sorts. None
             means one for every 256 frames of capacity.
           min_priority: For "lap", the priority below which all are equal.
-          period: Only every `period`-th frame of an environment starts a window.
-          frame_stack: How many of the latest images the last axis of `observation` holds. Each
-            image is then stored once.
+          period: Only every `period`-th frame of an environment starts a window. Under "padded",
+            it counts from the episode's start.
+          frame_stack: A `FrameStack`, or only its size. Each image is then stored once.
+          autoreset: Reads episodes from the fields `terminated` and `truncated`. The frame after an
+            end is a reset step ("next_step") or starts the next episode ("same_step"). Gymnasium's
+            `AutoresetMode` is taken too.
+          num_steps: Fixes the window length. It becomes the default, and any other is refused.
         """
         tf.Module.__init__(self)
         self._fields = Fields(data_spec)
@@ -94,6 +103,8 @@ class PrioritizedReplay(checkpoint.Checkpointed):
             min_priority=min_priority,
             period=period,
             frame_stack=frame_stack,
+            autoreset=autoreset,
+            num_steps=num_steps,
         )
         self._beta = Beta(beta)
         self._allocate(Replicas if tf.distribute.has_strategy() else Placement)
@@ -131,6 +142,25 @@ class PrioritizedReplay(checkpoint.Checkpointed):
             return self._change(Shard.add, {"values": values, "priorities": priorities})
 
     @do_not_convert
+    def end_episodes(self, environments: Any = None) -> Any:
+        """Says that the next frames do not follow from the last, as after a reset or a restore.
+
+        Args:
+          environments: The indices of those whose stream breaks, or None for all. -1 is skipped.
+        """
+        if not self._options.follows_episodes:
+            raise ValueError(
+                'end_episodes needs an episode rule, but this buffer has windows="any". Give it '
+                "the fields of a Trajectory or the option autoreset, and another value of windows."
+            )
+        count = self._options.batch_size * self._placement.reach
+        if environments is None:
+            return self._change(Shard.end_episodes, {"chosen": tf.ones([count], tf.bool)})
+        indices = checks.vector(checks.integers("environments", environments))
+        with checks.environments(indices, count):
+            return self._change(Shard.end_episodes, {"chosen": checks.mask_of(indices, count)})
+
+    @do_not_convert
     def sample(
         self, sample_batch_size: Any, num_steps: int | None = None
     ) -> tuple[Any, SampleInfo]:
@@ -138,8 +168,8 @@ class PrioritizedReplay(checkpoint.Checkpointed):
 
         Args:
           sample_batch_size: The number of windows, or None for one without a batch axis.
-          num_steps: The frames in a window, or None for one without a time axis. A change from the
-            last draw's value costs a pass over the stored priorities.
+          num_steps: The frames in a window, or None for the buffer's own or else one without a
+            time axis. A change from the last draw's value costs a pass over the stored priorities.
 
         Returns:
           Items shaped `[sample_batch_size, num_steps, ...]`, and their `SampleInfo`.
@@ -150,7 +180,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
           ValueError: If the result would take more than 2^35 bytes.
         """
         self._placement.require_one_shard("sample")
-        num_steps = None if num_steps is None else self._check_num_steps(num_steps)
+        num_steps = self._check_num_steps(num_steps)
         count = sample_batch_size
         if count is not None:
             count = checks.count("sample_batch_size", count)
@@ -197,7 +227,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
     @do_not_convert
     def can_sample(self, num_steps: int | None = None) -> tf.Tensor:
         """Returns whether a window of `num_steps` can be drawn, on any replica."""
-        num_steps = 1 if num_steps is None else self._check_num_steps(num_steps)
+        num_steps = self._check_num_steps(num_steps) or 1
         return self._placement.run_jointly(Shard.can_sample, {"num_steps": num_steps}, _any_shard)
 
     @do_not_convert
@@ -232,11 +262,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
         """Returns figures on the buffer's health, from a pass over the stored priorities."""
         return stats.merge(self._placement.run_each(Shard.stats))
 
-    # The TF-Agents adapter builds on the public methods, and on the next three.
-
-    @property
-    def _frame_spec(self) -> Any:
-        return self._fields.pack(self._fields.specs)
+    # The TF-Agents adapter builds on the public methods, on `_options`, and on the next two.
 
     def _stored(self, method: str) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the keys and ids of all frames, as `[environments, frames]`, oldest first."""
@@ -280,10 +306,22 @@ class PrioritizedReplay(checkpoint.Checkpointed):
         answers = self._placement.run_each(Shard.can_store, {"values": values})
         return checks.require(tf.reduce_all(answers), demand)
 
-    def _check_num_steps(self, num_steps: Any) -> int:
+    def _check_num_steps(self, num_steps: Any) -> int | None:
+        fixed = self._options.num_steps
+        if num_steps is None:
+            return None if fixed == 1 else fixed
         num_steps = checks.positive_int("num_steps", num_steps)
-        if self._options.windows != "any" and num_steps > episodes.MAX_STEPS:
-            raise ValueError(f'num_steps above {episodes.MAX_STEPS} needs windows="any".')
+        if fixed not in (None, num_steps):
+            raise ValueError(
+                f"num_steps is {num_steps}, but the buffer was built with num_steps={fixed}. Leave "
+                "it out of either."
+            )
+        if num_steps > 1 and self._options.overlooks_flags:
+            warnings.warn(
+                "Windows may cross the ends of episodes, since terminated and truncated are read "
+                'only with the option autoreset. Pass that, or windows="any".',
+                stacklevel=4,
+            )
         return num_steps
 
     def _report_masked(self, batch: Batch, num_steps: int) -> Any:

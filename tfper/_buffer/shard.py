@@ -5,6 +5,7 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from tfper._buffer.stats import ReplayStats
+from tfper._episodes.marks import Marks
 from tfper._inputs.options import Options
 from tfper._sampling.draws import Cause, Draw
 from tfper._sampling.sampler import Sampler
@@ -32,19 +33,27 @@ class Shard:
             if options.frame_stack
             else Plain(variables, "frames", options.fields.specs, options.capacity)
         )
-        self.sampler = Sampler(variables, options)
+        self.marks = Marks(variables, options) if options.follows_episodes else None
+        self.sampler = Sampler(variables, options, self.marks)
         self._seed = variables.declare("seed", tf.int64, initial=options.seed)
         self._draws = variables.declare("draws", tf.int64)
         self.masked_rows = variables.declare("masked_rows", tf.int64)
 
     def add(self, values: list[tf.Tensor], priorities: tf.Tensor | None) -> None:
         plan = self.writer.plan()
-        self.storage.add(plan, values)
-        self.sampler.add(plan, values, priorities)
+        steps = self.marks.follow(plan, values) if self.marks else None
+        self.storage.add(plan, values, steps)
+        self.sampler.add(plan, steps, priorities)
         self.writer.commit(plan)
 
     def can_store(self, values: list[tf.Tensor]) -> tf.Tensor:
-        return self.storage.meets_demand(self.writer.plan(), values)
+        plan = self.writer.plan()
+        return self.storage.meets_demand(
+            plan, values, self.marks.follow(plan, values) if self.marks else None
+        )
+
+    def end_episodes(self, chosen: tf.Tensor) -> None:
+        self.sampler.end_episodes(self.writer.ring(), chosen)
 
     def draw(
         self, replica: tf.Tensor, count: Size | None, room: Size | None, num_steps: int | None
@@ -55,13 +64,21 @@ class Shard:
         """
         room = count if room is None else room
         ring, steps = self.writer.ring(), num_steps or 1
-        self.sampler.set_num_steps(ring, min(steps, ring.length), ring.longest >= steps)
+        self.sampler.set_num_steps(
+            ring, min(steps, ring.length), self.sampler.windows.has_frames(ring, steps)
+        )
         slots, draw = kernels.merged(
             self.variables,
             1 if room is None else room,
             lambda: self._choose(ring, replica, count, room, num_steps),
         )
-        values = self._read(ring, slots, draw.drawn)
+        valid = draw.drawn
+        if num_steps and (real := self.sampler.windows.real_frames(ring, slots)) is not None:
+            valid, draw = (
+                valid & tf.reshape(real, [-1]),
+                draw._replace(ids=tf.where(real, draw.ids, -1)),
+            )
+        values = self._read(ring, slots, valid)
         return draw._replace(values=values), draw.summary()
 
     def update(self, keys: tf.Tensor, errors: tf.Tensor) -> None:
@@ -88,7 +105,9 @@ class Shard:
         ring = self.writer.ring()
         if num_steps > ring.length:
             return (), tf.zeros([1])
-        can = (ring.longest >= num_steps) & self.sampler.has_mass(ring, num_steps)
+        can = self.sampler.windows.has_frames(ring, num_steps) & self.sampler.has_mass(
+            ring, num_steps
+        )
         return (), tf.cast([can], tf.float32)
 
     def num_frames(self) -> tf.Tensor:
@@ -116,6 +135,8 @@ class Shard:
     def derive(self) -> None:
         """Recomputes all that a checkpoint leaves out."""
         self.variables.reset(Lifetime.DERIVED)
+        if fixed := self.options.num_steps:
+            self.sampler.windows.set_num_steps(fixed)
         self.sampler.rebuild(self.writer.ring())
 
     def stats(self) -> ReplayStats:
@@ -159,7 +180,7 @@ class Shard:
         num_steps: int | None,
     ) -> tuple[tf.Tensor, Draw]:
         """Returns the slots of all frames in the windows that it draws."""
-        enough = ring.longest >= (num_steps or 1)
+        enough = self.sampler.windows.has_frames(ring, num_steps or 1)
         counter = tf.stack([self._draws.read(), tf.cast(replica, tf.int64)])
         slots, mass, total = self.sampler.draw(
             self._seed.read(), counter, *((1, 1) if count is None else (count, room))
@@ -170,7 +191,7 @@ class Shard:
         rows = [] if count is None else [room]
         slots, mass = tf.reshape(slots, rows), tf.reshape(mass, rows)
         starts, steps = (slots, 0) if num_steps is None else (slots[..., None], tf.range(num_steps))
-        num_allowed = self.sampler.num_allowed.read()
+        num_allowed = self.sampler.windows.num_allowed.read()
         cause = tf.where(num_allowed > 0, Cause.ALL_ZERO, Cause.RULED_OUT)
         cause = tf.where(enough, cause, tf.where(ring.longest > 0, Cause.TOO_FEW, Cause.EMPTY))
         return ring.later(starts, steps), Draw(

@@ -105,6 +105,22 @@ def one_for_each(name: str, values: tf.Tensor, others: str, like: tf.Tensor) -> 
         return tf.reshape(values, [tf.size(like)])
 
 
+def environments(indices: tf.Tensor, count: int) -> contextlib.AbstractContextManager[None]:
+    """Requires a vector of indices to be in range or -1."""
+    return require(
+        tf.reduce_all((indices >= -1) & (indices < count)),
+        f"environments must be from 0 to {count - 1}, or -1 for one to skip.",
+    )
+
+
+def mask_of(indices: tf.Tensor, count: int) -> tf.Tensor:
+    """Returns `count` flags, set at those of `indices` that are in range."""
+    places = tf.where((indices >= 0) & (indices < count), indices, count)
+    return (
+        tf.math.unsorted_segment_sum(tf.ones_like(places, tf.float32), places, count + 1)[:-1] > 0
+    )
+
+
 def vector(values: tf.Tensor) -> tf.Tensor:
     return values if values.shape.rank == 1 else tf.reshape(values, [-1])
 

@@ -19,7 +19,7 @@ class Fields:
         leaves = list(_walk(data_spec, data_spec, ()))
         if not leaves:
             raise ValueError("data_spec has no fields. Give at least one tf.TensorSpec.")
-        self._paths = [path for path, _ in leaves]
+        self.paths = [path for path, _ in leaves]
         self.specs = [_storable(_name("data_spec", path), spec) for path, spec in leaves]
         self.num_bytes = sum(map(bits.num_bytes, self.specs))
 
@@ -29,14 +29,10 @@ class Fields:
     def __hash__(self) -> int:
         return hash(tuple(self.describe()))
 
-    def index(self, name: str) -> int | None:
-        """The position of the top-level field `name`, if there is one and it is no nest."""
-        return self._paths.index((name,)) if (name,) in self._paths else None
-
     def describe(self) -> list[str]:
         return [
             f"{'/'.join(map(str, path))}: {spec.dtype.name}{spec.shape.as_list()}"
-            for path, spec in zip(self._paths, self.specs, strict=True)
+            for path, spec in zip(self.paths, self.specs, strict=True)
         ]
 
     def leaves(self, items: Any) -> list[Any]:
@@ -47,7 +43,7 @@ class Fields:
         """Returns `items` as tensors of the fields' types, each with a batch axis."""
         return [
             _convert(path, leaf, spec, batch_size)
-            for path, leaf, spec in zip(self._paths, self.leaves(items), self.specs, strict=True)
+            for path, leaf, spec in zip(self.paths, self.leaves(items), self.specs, strict=True)
         ]
 
     def pack(self, values: Sequence[Any]) -> Any:

@@ -1,12 +1,20 @@
 """The checked options of a buffer."""
 
 import dataclasses
+import warnings
+from typing import Any
+
+import tensorflow as tf
 
 from tfper._inputs import checks
 from tfper._inputs.fields import Fields
+from tfper._inputs.frame_stack import resolve
 from tfper._math import levels
 
-EPISODE_FIELDS = ("step_type", "next_step_type", "discount")
+_TRAJECTORY_FIELDS = ("step_type", "next_step_type", "discount")
+_GYMNASIUM_FIELDS = ("terminated", "truncated")
+_AUTORESET_MODES = {"NEXT_STEP": "next_step", "SAME_STEP": "same_step", "DISABLED": "same_step"}
+"""By the names in Gymnasium's `AutoresetMode`."""
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -14,7 +22,7 @@ class Options:
     """The arguments of `PrioritizedReplay`, checked and with every default filled in.
 
     Buffers with equal options share their programs. So what merely starts a variable off takes no
-    part in the comparison. The names of parts are checked where they are looked up.
+    part in the comparison. `prioritization` is checked against the table of mass rules.
     """
 
     fields: Fields
@@ -31,18 +39,22 @@ class Options:
     rerank_period: int | None
     min_priority: float
     period: int
-    frame_stack: int | None
+    frame_stack: Any
+    autoreset: Any
+    num_steps: int | None
+    overlooks_flags: bool = dataclasses.field(default=False, compare=False)
+    """Whether the spec has Gymnasium's flags, and no option says what to do with them."""
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "max_length", "period"):
             setattr(self, name, checks.positive_int(name, getattr(self, name)))
-        for name in ("rerank_period", "frame_stack"):
+        for name in ("rerank_period", "num_steps"):
             if getattr(self, name) is not None:
                 setattr(self, name, checks.positive_int(name, getattr(self, name)))
         for name in ("alpha", "epsilon", "min_priority"):
             setattr(self, name, checks.non_negative(name, getattr(self, name)))
         self.seed = checks.seed(self.seed)
-        checks.choice("windows", self.windows, (None, "n_step", "in_episode", "any"))
+        checks.choice("windows", self.windows, (None, "n_step", "in_episode", "padded", "any"))
         checks.choice("normalize", self.normalize, ("batch", "buffer"))
         checks.choice("new_priority", self.new_priority, ("max_seen", "max_stored"))
         checks.choice("stratified", self.stratified, (True, False))
@@ -51,28 +63,51 @@ class Options:
             raise ValueError(
                 f"The capacity, batch_size * max_length, must be at most 2^30, not {self.capacity}."
             )
-        self._check_episode_fields()
-        if self.frame_stack:
-            self._check_stack()
+        if self.num_steps and self.num_steps > self.max_length:
+            raise ValueError(
+                f"num_steps > max_length ({self.num_steps} > {self.max_length}). Raise max_length."
+            )
+        self._check_episodes()
+        if self.frame_stack is not None:
+            self.frame_stack = resolve(self.frame_stack, self.fields)
 
     @property
     def capacity(self) -> int:
         return self.batch_size * self.max_length
 
-    def _check_episode_fields(self) -> None:
-        has_episodes = all(self.fields.index(name) is not None for name in EPISODE_FIELDS)
-        self.windows = self.windows or ("n_step" if has_episodes else "any")
-        if not has_episodes and (self.frame_stack or self.windows != "any"):
-            option = "frame_stack" if self.frame_stack else f"windows={self.windows!r}"
-            raise ValueError(
-                f"{option} needs a data_spec with the top-level fields "
-                f"{', '.join(EPISODE_FIELDS)}. Add them, or leave the option out."
-            )
+    @property
+    def episode_fields(self) -> tuple[str, ...]:
+        """The top-level fields that tell of episodes."""
+        return _GYMNASIUM_FIELDS if self.autoreset else _TRAJECTORY_FIELDS
 
-    def _check_stack(self) -> None:
-        index = self.fields.index("observation")
-        if index is None or self.fields.specs[index].shape[-1:] != [self.frame_stack]:
+    @property
+    def follows_episodes(self) -> bool:
+        return self.windows != "any" or self.frame_stack is not None
+
+    def _check_episodes(self) -> None:
+        self.autoreset = _AUTORESET_MODES.get(getattr(self.autoreset, "name", ""), self.autoreset)
+        checks.choice("autoreset", self.autoreset, (None, "next_step", "same_step"))
+        specs = dict(zip(self.fields.paths, self.fields.specs, strict=True))
+        flags = [specs.get((name,)) for name in _GYMNASIUM_FIELDS]
+        has_flags = all(s and s.dtype == tf.bool and s.shape.num_elements() == 1 for s in flags)
+        if self.autoreset and not has_flags:
             raise ValueError(
-                f"frame_stack={self.frame_stack} needs a data_spec whose top-level field "
-                f"observation is one tensor with a last axis of {self.frame_stack}."
+                "autoreset needs a data_spec with the top-level fields terminated and truncated, "
+                "each tf.TensorSpec([], tf.bool). Add them, or leave the option out."
+            )
+        has_episodes = all((name,) in specs for name in self.episode_fields)
+        self.overlooks_flags = has_flags and not has_episodes and self.windows is None
+        self.windows = self.windows or ("n_step" if has_episodes else "any")
+        if self.follows_episodes and not has_episodes:
+            option = "frame_stack" if self.windows == "any" else f"windows={self.windows!r}"
+            raise ValueError(
+                f"{option} needs a data_spec with the top-level fields step_type, next_step_type "
+                "and discount, or with terminated and truncated and the option autoreset. Add "
+                "them, or leave the option out."
+            )
+        if self.windows == "in_episode" and self.period > 1:
+            warnings.warn(
+                'windows="in_episode" with a period never draws most ends of episodes, nor any '
+                'episode shorter than a window. Use windows="padded".',
+                stacklevel=4,
             )

@@ -14,7 +14,7 @@ def importance_weights(probabilities: Any, beta: Any) -> tf.Tensor:
         gets weight 0, takes no part in the maximum, and yields no NaN in value or gradient.
       beta: A number, tensor or variable, or a callable that returns one.
     """
-    probabilities = _as_float(probabilities)
+    probabilities = as_float(probabilities)
     beta = beta() if callable(beta) else beta
     beta = tf.cast(tf.convert_to_tensor(beta, dtype_hint=probabilities.dtype), probabilities.dtype)
     drawn = probabilities > 0
@@ -47,7 +47,7 @@ def sequence_priority(errors: Any, mask: Any = None, eta: Any = 0.9) -> tf.Tenso
     Returns:
       `[B]` priorities.
     """
-    errors = tf.abs(_as_float(errors))
+    errors = tf.abs(as_float(errors))
     if errors.shape.rank not in (2, None):
         raise ValueError(f"errors must have shape [B, T], not {errors.shape}.")
     if isinstance(eta, int | float) and not 0 <= eta <= 1:
@@ -61,6 +61,6 @@ def sequence_priority(errors: Any, mask: Any = None, eta: Any = 0.9) -> tf.Tenso
     return eta * tf.reduce_max(errors, 1) + (1 - eta) * tf.reduce_sum(errors, 1) / steps
 
 
-def _as_float(values: Any) -> tf.Tensor:
+def as_float(values: Any) -> tf.Tensor:
     values = tf.convert_to_tensor(values)
     return values if values.dtype == tf.float64 else tf.cast(values, tf.float32)

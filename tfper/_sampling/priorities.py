@@ -8,8 +8,8 @@ from tfper._inputs.options import Options
 from tfper._math import levels
 from tfper._sampling.extremes import Extreme
 from tfper._sampling.masses import MassRule
+from tfper._writing.plans import Plan
 from tfper._writing.ring import NO_KEY, Ring
-from tfper._writing.writers import Plan
 from tfper._xla.arrays import Array, Rows
 from tfper._xla.variables import Lifetime, Variables
 

@@ -3,59 +3,58 @@
 The invariant: a slot's leaf is its priority's mass if its window is allowed, and otherwise zero.
 """
 
-from collections.abc import Sequence
-
 import tensorflow as tf
 
+from tfper._episodes.marks import Marks, Steps
 from tfper._inputs import checks
 from tfper._inputs.options import Options
 from tfper._math import descent, levels
-from tfper._sampling import masses
+from tfper._sampling import episode_rules, masses
 from tfper._sampling.extremes import Extreme
 from tfper._sampling.priorities import Priorities
-from tfper._sampling.windows import Windows
 from tfper._state.nodes import Nodes
+from tfper._writing.plans import Plan
 from tfper._writing.ring import Ring
-from tfper._writing.writers import Plan
 from tfper._xla import kernels, ops
 from tfper._xla.arrays import Rows
-from tfper._xla.variables import Lifetime, Variables
+from tfper._xla.variables import Variables
 
 
 class Sampler:
     """Everything about a shard that decides what is drawn."""
 
-    def __init__(self, variables: Variables, options: Options) -> None:
+    def __init__(self, variables: Variables, options: Options, marks: Marks | None) -> None:
         self._variables = variables
         self._descent = descent.draw_stratified if options.stratified else descent.draw_independent
         checks.choice("prioritization", options.prioritization, masses.RULES)
         self.mass_rule = masses.RULES[options.prioritization](variables, options)
         self.priorities = Priorities(variables, options, self.mass_rule)
-        self.windows = Windows(variables, options)
-        self.num_allowed = variables.declare("num_allowed", tf.int64, lifetime=Lifetime.DERIVED)
+        self.windows = episode_rules.RULES[options.windows](variables, options, marks)
         self.nodes = Nodes(variables, "nodes", levels.SUM, options.capacity)
         self._least_mass = None
         if options.normalize == "buffer":
             self._least_mass = Extreme(variables, "least_mass", levels.MIN, options.capacity)
 
-    def add(self, plan: Plan, values: Sequence[tf.Tensor], errors: tf.Tensor | None) -> None:
+    def add(self, plan: Plan, steps: Steps | None, errors: tf.Tensor | None) -> None:
         """Ends the windows that start where the new frames go, and opens those they complete."""
-        overwritten = self.windows.allowed(plan.before, plan.slots.indices, self.windows.num_steps)
-        self.windows.add(plan, values)
+        finish = self.windows.prepare(plan, lambda slots: self._refresh(plan.after, slots))
 
         def write() -> tf.Tensor:
+            changed = self.windows.add(plan, steps)
             self.priorities.add(plan, errors)
-            completed = plan.back(self.windows.num_steps - 1)
-            _, opened = self._refresh_leaves(plan.after, plan.slots, completed)
-            self.num_allowed.add(completed.count(opened) - plan.slots.count(overwritten))
-            return tf.concat([plan.slots.indices, completed.indices], 0)
+            self._refresh_leaves(plan.after, *changed)
+            return tf.concat([slots.indices for slots in changed], 0)
 
-        self._refresh_extremes(plan.after, kernels.merged(self._variables, plan.size, write))
+        apart = self.windows.reads_before_writing
+        slots = write() if apart else kernels.merged(self._variables, plan.size, write)
+        self._refresh_extremes(plan.after, slots)
+        finish()
+
+    def end_episodes(self, ring: Ring, chosen: tf.Tensor) -> None:
+        self.windows.end_episodes(ring, chosen, lambda slots: self._refresh(ring, slots))
 
     def update(self, ring: Ring, keys: tf.Tensor, errors: tf.Tensor) -> None:
-        slots = self.priorities.update(ring, keys, errors)
-        self._refresh_leaves(ring, Rows(slots))
-        self._refresh_extremes(ring, slots)
+        self._refresh(ring, Rows(self.priorities.update(ring, keys, errors)))
         self.mass_rule.after_update(lambda: self.refit(ring))
 
     def draw(
@@ -76,14 +75,20 @@ class Sampler:
             self.windows.set_num_steps(num_steps)
             self.rebuild(ring)
 
-        ops.repeat_while(lambda: wanted & tf.not_equal(self.windows.num_steps, num_steps), change)
+        if not self.windows.fixed:
+            ops.repeat_while(
+                lambda: wanted & tf.not_equal(self.windows.num_steps, num_steps), change
+            )
 
     def has_mass(self, ring: Ring, num_steps: int) -> tf.Tensor:
         """Whether a window of `num_steps` could be drawn. For a new length it searches for one."""
+        if self.windows.fixed:
+            return self.nodes.root() > 0
         same = tf.equal(self.windows.num_steps, num_steps)
 
         def search(slots: Rows, found: tf.Tensor) -> tf.Tensor:
-            return found | tf.reduce_any(self._masses(ring, slots.indices, num_steps)[0] > 0)
+            allowed = self.windows.judge(ring, slots.indices, num_steps)
+            return found | tf.reduce_any(self._masses(slots.indices, allowed) > 0)
 
         return ring.fold(search, same & (self.nodes.root() > 0), lambda found: same | found)
 
@@ -91,7 +96,7 @@ class Sampler:
         """Shows the mass rule all priorities, and then has it give every mass anew."""
         slots = tf.range(ring.capacity)
         # A window that is ruled out is never updated, and would hold a top rank for ever.
-        out = self.windows.ruled_out(ring, slots, self.windows.num_steps)
+        out = self.windows.ruled_out(ring, slots)
         self.mass_rule.fit(tf.where(out, tf.zeros([], tf.uint32), self.priorities.read(slots)))
         self.rebuild(ring)
 
@@ -99,29 +104,28 @@ class Sampler:
         """Recomputes everything that is derived from the stored frames' priorities."""
 
         def refresh(slots: Rows, count: tf.Tensor) -> tf.Tensor:
-            (allowed,) = self._refresh_leaves(ring, Rows(slots.indices, start=slots.indices[0]))
-            self._refresh_extremes(ring, slots.indices)
-            return count + slots.count(allowed)
+            run = Rows(slots.indices, start=slots.indices[0])
+            self.windows.settle(ring, run)
+            self._refresh(ring, run)
+            return count + slots.count(self.windows.allowed(ring, slots.indices))
 
-        self.num_allowed.assign(tf.cast(ring.fold(refresh, 0), tf.int64))
+        self.windows.num_allowed.assign(tf.cast(ring.fold(refresh, 0), tf.int64))
 
-    def _masses(
-        self, ring: Ring, slots: tf.Tensor, num_steps: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns what the leaves of `slots` should hold, and whether their windows are allowed."""
+    def _masses(self, slots: tf.Tensor, allowed: tf.Tensor) -> tf.Tensor:
+        """Returns what the leaves of `slots` should hold."""
         mass = self.mass_rule.mass(self.priorities.read(slots))
-        # One kernel yields both results: a negative value stands for a window that is not allowed.
-        mass = tf.where(self.windows.allowed(ring, slots, num_steps), mass, -1.0)
-        mass = ops.materialize_gathered(mass)
-        return tf.maximum(mass, 0.0), mass >= 0
+        return ops.materialize_gathered(tf.where(allowed, mass, 0.0))
 
-    def _refresh_leaves(self, ring: Ring, *groups: Rows) -> list[tf.Tensor]:
-        """Recomputes the leaves of equally many slots in each group. Returns which are allowed."""
+    def _refresh(self, ring: Ring, slots: Rows) -> None:
+        self._refresh_leaves(ring, slots)
+        self._refresh_extremes(ring, slots.indices)
+
+    def _refresh_leaves(self, ring: Ring, *groups: Rows) -> None:
+        """Recomputes the leaves of equally many slots in each group."""
         slots = tf.concat([group.indices for group in groups], 0)
-        mass, allowed = self._masses(ring, slots, self.windows.num_steps)
+        mass = self._masses(slots, self.windows.allowed(ring, slots))
         for group, part in zip(groups, tf.split(mass, len(groups)), strict=True):
             self.nodes.write(group, part)
-        return tf.split(allowed, len(groups))
 
     def _refresh_extremes(self, ring: Ring, slots: tf.Tensor) -> None:
         def read(slots: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

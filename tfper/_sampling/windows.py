@@ -1,56 +1,88 @@
 """Decides which slots start a window that may be drawn, whatever its priority."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfper._inputs.options import EPISODE_FIELDS, Options
-from tfper._sampling import episodes
+from tfper._episodes.marks import Marks, Steps
+from tfper._inputs.options import Options
+from tfper._writing.plans import Plan
 from tfper._writing.ring import Ring
-from tfper._writing.writers import Plan
-from tfper._xla.arrays import Array
-from tfper._xla.variables import Variables
+from tfper._xla.arrays import Rows
+from tfper._xla.variables import Lifetime, Variables
+
+Refresh = Callable[[Rows], None]
+"""Brings the tree up to date with windows that have been allowed."""
 
 
 class Windows:
-    """The window length last drawn, the episode rule, and `period`."""
+    """Allows each window that is stored whole and starts on the period. Episode rules refine it."""
 
-    def __init__(self, variables: Variables, options: Options) -> None:
-        self._period = options.period
-        self._episode_rule = episodes.RULES.get(options.windows or "")
-        self._episode_fields = [options.fields.index(name) or 0 for name in EPISODE_FIELDS]
-        self._num_steps = variables.declare("num_steps", tf.uint32, initial=1)
-        if self._episode_rule:
-            self._marks = Array(variables, "marks", tf.uint16, [options.capacity])
+    reads_before_writing = False
+    """Whether `add` does so to an array, which keeps it out of a merged kernel."""
+
+    def __init__(self, variables: Variables, options: Options, marks: Marks | None) -> None:
+        self.fixed, self._period = options.num_steps, options.period
+        self._marks = marks
+        self._num_steps = variables.declare("num_steps", tf.uint32, initial=self.fixed or 1)
+        self.num_allowed = variables.declare("num_allowed", tf.int64, lifetime=Lifetime.DERIVED)
 
     @property
-    def num_steps(self) -> tf.Tensor:
-        return tf.cast(self._num_steps.read(), tf.int32)
+    def num_steps(self) -> tf.Tensor | int:
+        """The window length that the tree describes: the fixed one, or that of the last draw."""
+        return self.fixed or tf.cast(self._num_steps.read(), tf.int32)
 
     def set_num_steps(self, num_steps: int) -> None:
         self._num_steps.assign(num_steps)
 
-    def add(self, plan: Plan, values: Sequence[tf.Tensor]) -> None:
-        """Notes where the episodes stand in new frames."""
-        if rule := self._episode_rule:
-            step = episodes.Step.of(*[values[i] for i in self._episode_fields])
-            marks = self._marks.read(plan.back(1).indices, lambda last: rule.mark(step, last))
-            self._marks.write(plan.slots, marks)
+    def has_frames(self, ring: Ring, num_steps: int) -> tf.Tensor:
+        """Whether there are enough frames for a window."""
+        return ring.longest >= num_steps
 
-    def allowed(self, ring: Ring, slots: tf.Tensor, num_steps: tf.Tensor) -> tf.Tensor:
-        """Whether the window at each slot is stored whole, and not ruled out."""
-        return ring.has_followers(slots, num_steps - 1) & ~self.ruled_out(ring, slots, num_steps)
+    def prepare(self, plan: Plan, refresh: Refresh) -> Callable[[], None]:
+        """Counts out the windows that an add will end. Returns what must follow that add."""
+        self.num_allowed.add(-plan.slots.count(self.allowed(plan.before, plan.slots.indices)))
+        return lambda: None
 
-    def ruled_out(self, ring: Ring, slots: tf.Tensor, num_steps: tf.Tensor) -> tf.Tensor:
-        """Whether it is certain that a slot starts no window, whatever frames may follow."""
-        out = ~ring.holds(slots)
-        if self._period > 1:
-            out |= tf.not_equal(tf.truncatemod(ring.ids(slots), self._period), 0)
-        if rule := self._episode_rule:
+    def add(self, plan: Plan, steps: Steps | None) -> list[Rows]:
+        """Takes in new frames. Returns their slots, and those of the windows they complete."""
+        opened = 0 if steps is None else self._note(plan, steps)
+        completed = plan.back(self.num_steps - 1)
+        self.num_allowed.add(opened + self.settle(plan.after, completed))
+        return [plan.slots, completed]
 
-            def passes(marks: tf.Tensor, slots: tf.Tensor) -> tf.Tensor:
-                deciding = ring.later(slots, rule.deciding_step(num_steps))
-                return rule.allows(tf.gather(marks, slots), tf.gather(marks, deciding), num_steps)
+    def end_episodes(self, ring: Ring, chosen: tf.Tensor, refresh: Refresh) -> None:
+        assert self._marks
+        self._marks.end_episodes(chosen)
 
-            out |= ring.has_followers(slots, num_steps - 1) & ~self._marks.inspect(passes, slots)
-        return out
+    def allowed(self, ring: Ring, slots: tf.Tensor) -> tf.Tensor:
+        """The verdict on the window at each slot, for the current length."""
+        return self.judge(ring, slots, self.num_steps)
+
+    def judge(self, ring: Ring, slots: tf.Tensor, num_steps: tf.Tensor | int) -> tf.Tensor:
+        """Works out the verdict for any length."""
+        return self._may_start(ring, slots) & ring.has_followers(slots, num_steps - 1)
+
+    def settle(self, ring: Ring, slots: Rows) -> tf.Tensor:
+        """Brings `allowed` up to date. Of windows just completed, it returns how many it gains."""
+        return slots.count(self.allowed(ring, slots.indices))
+
+    def ruled_out(self, ring: Ring, slots: tf.Tensor) -> tf.Tensor:
+        """Whether a slot is off the period, or holds a whole window that is not allowed."""
+        whole = ring.has_followers(slots, self.num_steps - 1)
+        return ~self._may_start(ring, slots) | (whole & ~self.allowed(ring, slots))
+
+    def real_frames(self, ring: Ring, windows: tf.Tensor) -> tf.Tensor | None:
+        """Which frames of `[..., num_steps]` slots are no padding, or None if there is none."""
+        return None
+
+    def _note(self, plan: Plan, steps: Steps) -> tf.Tensor | int:
+        """Records the new frames' marks. Returns how many of their windows that allows at once."""
+        assert self._marks
+        self._marks.write(plan, steps.marks)
+        return 0
+
+    def _may_start(self, ring: Ring, slots: tf.Tensor) -> tf.Tensor:
+        if self._period == 1:
+            return ring.holds(slots)
+        return ring.holds(slots) & tf.equal(tf.truncatemod(ring.ids(slots), self._period), 0)

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tfper._episodes.marks import Steps
 from tfper._storage import tables
 from tfper._storage.storage import Storage
+from tfper._writing.plans import Plan
 from tfper._writing.ring import Ring
-from tfper._writing.writers import Plan
 from tfper._xla.arrays import Rows
 from tfper._xla.variables import Variables
 
@@ -20,7 +21,7 @@ class Plain(Storage):
     ) -> None:
         self.tables = tables.lay_out(variables, name, specs, capacity)
 
-    def add(self, plan: Plan, values: Sequence[tf.Tensor]) -> None:
+    def add(self, plan: Plan, values: Sequence[tf.Tensor], steps: Steps | None) -> None:
         self.write(plan.slots, values)
 
     def write(self, slots: Rows, values: Sequence[tf.Tensor]) -> None:

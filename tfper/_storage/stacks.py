@@ -1,98 +1,110 @@
-"""Holds frames whose observation stacks the latest images, and stores each image once."""
+"""Holds frames in which a field stacks the latest images, and stores each image once."""
 
 from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tfper._episodes import marks
+from tfper._episodes.marks import Steps
 from tfper._inputs.options import Options
 from tfper._math import bits
 from tfper._storage.plain import Plain
 from tfper._storage.storage import Storage
+from tfper._writing.plans import Plan
 from tfper._writing.ring import Ring
-from tfper._writing.writers import Plan
 from tfper._xla.arrays import Rows
 from tfper._xla.variables import Variables
 
-_FIRST = 0  # TF-Agents' `StepType.FIRST`.
-
 
 class Stacks(Storage):
-    """Keeps only the newest image of each observation.
+    """Keeps only the newest image of each stack.
 
     The images have a ring of their own, `size - 1` adds longer, so the oldest frame's stack can be
-    rebuilt too. In its observation's place a frame holds its reach: how many earlier images belong
-    to its episode, up to `size - 1`.
+    rebuilt too. In its stack's place a frame holds its reach: how many earlier images belong to its
+    episode, up to `size - 1`.
     """
 
     def __init__(self, variables: Variables, options: Options) -> None:
-        fields, size = options.fields, options.frame_stack
-        observation, step_type = fields.index("observation"), fields.index("step_type")
-        assert size and observation is not None and step_type is not None  # `Options` has checked.
-        self._observation, self._step_type, self._size = observation, step_type, size
-        self._spec = fields.specs[observation]
-        image = tf.TensorSpec(self._spec.shape[:-1], self._spec.dtype)
+        stack, fields = options.frame_stack, options.fields
+        self._size, self._repeats = stack.size, stack.padding == "repeat"
+        self._field, self._axis = fields.paths.index(stack.field), stack.axis + 1
+        shape, dtype = fields.specs[self._field].shape.as_list(), fields.specs[self._field].dtype
+        shape[stack.axis] //= stack.size
+        self._image = tf.TensorSpec(shape, dtype)
         specs = self._replace(fields.specs, tf.TensorSpec([], tf.int32))
         self._frames = Plain(variables, "frames", specs, options.capacity)
-        room = options.capacity + (size - 1) * options.batch_size
-        self._images = Plain(variables, "images", [image], room)
+        room = options.capacity + (stack.size - 1) * options.batch_size
+        self._images = Plain(variables, "images", [self._image], room)
         self._broken = variables.declare("broken_stacks", tf.int64)
         self.tables = self._frames.tables + self._images.tables
+        start = "one image repeated" if self._repeats else "zeros and one image"
         self.demand = (
-            f"The observation is not what frame_stack={size} expects: the previous stack moved on "
-            "by one image or, on a FIRST step, one image repeated. Add every step in order, or "
-            "leave frame_stack out."
+            f"The field {'/'.join(map(str, stack.field))} is not what frame_stack={stack.size} "
+            f"expects: the previous stack moved on by one image or, where an episode starts, "
+            f"{start}. Check the axis and padding of tfper.FrameStack, add every step in order, "
+            "and call end_episodes after a reset by hand."
         )
 
-    def add(self, plan: Plan, values: Sequence[tf.Tensor]) -> None:
-        reach, broken = self._inspect(plan, values)
+    def add(self, plan: Plan, values: Sequence[tf.Tensor], steps: Steps | None) -> None:
+        reach, broken = self._inspect(plan, values, steps)
         self._broken.add(plan.slots.count(broken))
-        self._frames.add(plan, self._replace(values, reach))
-        # The first frame may come from the middle of an episode, and so brings all its images.
-        longer = plan.longer(self._size - 1)
-        slots = tf.concat([longer.back(n).indices for n in reversed(range(self._size))], 0)
-        used = tf.repeat(tf.equal(self._steps_back(), 0) | plan.opens_ring, plan.size)
-        images = tf.concat(tf.unstack(values[self._observation], axis=-1), 0)
-        self._images.write(Rows(slots, used), [images])
+        self._frames.add(plan, self._replace(values, reach), steps)
+        longer, (*older, newest) = plan.longer(self._size - 1), self._split(values[self._field])
+        if older:  # An environment's first frame may be mid-episode, so it brings all its images.
+            ring = longer.before
+            slots = ring.earlier(ring.newest(plan.lanes), self._steps_back()[1:])
+            used = tf.tile(plan.opens_ring, [len(older)])
+            self._images.write(Rows(tf.reshape(slots, [-1]), used), [tf.concat(older, 0)])
+        self._images.add(longer, [newest], steps)
 
     def read(self, ring: Ring, slots: tf.Tensor, valid: tf.Tensor) -> list[tf.Tensor]:
         values = self._frames.read(ring, slots, valid)
-        longer = ring.longer(self._size - 1)
-        steps_back = tf.minimum(self._steps_back()[:, None], values[self._observation])
-        image_slots = tf.reshape(longer.earlier(ring.slots_in(longer, slots), steps_back), [-1])
-        (images,) = self._images.read(longer, image_slots, _for_each(valid, self._size))
-        return self._replace(values, tf.stack(tf.split(images, self._size), -1))
+        longer, reach = ring.longer(self._size - 1), values[self._field]
+        places = longer.earlier(ring.slots_in(longer, slots), tf.minimum(self._steps_back(), reach))
+        valid &= self._steps_back() <= (
+            tf.fill(tf.shape(reach), self._size) if self._repeats else reach
+        )
+        (images,) = self._images.read(longer, tf.reshape(places, [-1]), tf.reshape(valid, [-1]))
+        return self._replace(values, tf.concat(tf.split(images, self._size), self._axis))
 
-    def meets_demand(self, plan: Plan, values: Sequence[tf.Tensor]) -> tf.Tensor:
-        return ~tf.reduce_any(self._inspect(plan, values)[1])
+    def meets_demand(
+        self, plan: Plan, values: Sequence[tf.Tensor], steps: Steps | None
+    ) -> tf.Tensor:
+        return ~tf.reduce_any(self._inspect(plan, values, steps)[1])
 
     def num_broken(self) -> tf.Tensor:
         return self._broken.read()
 
-    def _inspect(self, plan: Plan, values: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+    def _inspect(
+        self, plan: Plan, values: Sequence[tf.Tensor], steps: Steps | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each new frame's reach, and whether it would fail to come back bit for bit."""
-        ring, slots = plan.before, plan.back(1).indices
-        reach = self._frames.read(ring, slots, tf.constant(True))[self._observation]
-        first = tf.reshape(tf.equal(values[self._step_type], _FIRST), [-1])
-        reach = tf.where(plan.opens_ring, self._size - 1, tf.minimum(reach + 1, self._size - 1))
+        assert steps
+        ring, slots, always = plan.before, plan.before.newest(plan.lanes), tf.constant(True)
+        previous = plan.previous(values[self._field], self.read(ring, slots, always)[self._field])
+        *older, newest = self._split(values[self._field])
+        padding = newest if self._repeats else tf.zeros_like(newest)
+        restarted = self._same(older, [padding] * len(older)) & marks.has(steps.marks, marks.START)
+        continued = self._same(older, self._split(previous)[1:]) | plan.opens_ring
 
-        stack, previous = (
-            values[self._observation],
-            self.read(ring, slots, tf.constant(True))[self._observation],
+        reach = self._frames.read(ring, slots, always)[self._field]
+        reach = plan.since(
+            restarted | steps.first, tf.where(plan.opens_ring, self._size, reach + 1)
         )
-        restarted = self._same(stack, tf.repeat(stack[..., -1:], self._size, -1))
-        continued = self._same(stack, tf.concat([previous[..., 1:], stack[..., -1:]], -1))
-        return tf.where(first, 0, reach), ~tf.where(first, restarted, continued | plan.opens_ring)
+        return tf.minimum(reach, self._size - 1), ~(restarted | (continued & ~steps.first))
 
-    def _same(self, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-        a, b = (bits.encode(stack, self._spec, bits.unit(self._spec)) for stack in (a, b))
-        return tf.reduce_all(tf.equal(a, b), 1)
+    def _same(self, these: list[tf.Tensor], those: list[tf.Tensor]) -> tf.Tensor:
+        same = tf.constant(True)
+        for pair in zip(these, those, strict=True):
+            a, b = (bits.encode(image, self._image, bits.unit(self._image)) for image in pair)
+            same &= tf.reduce_all(tf.equal(a, b), 1)
+        return same
+
+    def _split(self, stacks: tf.Tensor) -> list[tf.Tensor]:
+        return tf.split(stacks, self._size, self._axis)
 
     def _steps_back(self) -> tf.Tensor:
-        return tf.range(self._size - 1, -1, -1)
+        return tf.range(self._size - 1, -1, -1)[:, None]
 
-    def _replace(self, values: Sequence[tf.Tensor], observation: tf.Tensor) -> list[tf.Tensor]:
-        return [observation if i == self._observation else v for i, v in enumerate(values)]
-
-
-def _for_each(valid: tf.Tensor, images: int) -> tf.Tensor:
-    return tf.tile(valid, [images]) if valid.shape.rank else valid
+    def _replace(self, values: Sequence[tf.Tensor], stack: tf.Tensor) -> list[tf.Tensor]:
+        return [stack if i == self._field else value for i, value in enumerate(values)]

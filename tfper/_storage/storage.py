@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tfper._episodes.marks import Steps
 from tfper._storage.tables import Table
+from tfper._writing.plans import Plan
 from tfper._writing.ring import Ring
-from tfper._writing.writers import Plan
 
 
 class Storage(abc.ABC):
@@ -20,13 +21,15 @@ class Storage(abc.ABC):
     """What a frame must be like to come back as it went in, if not all are."""
 
     @abc.abstractmethod
-    def add(self, plan: Plan, values: Sequence[tf.Tensor]) -> None: ...
+    def add(self, plan: Plan, values: Sequence[tf.Tensor], steps: Steps | None) -> None: ...
 
     @abc.abstractmethod
     def read(self, ring: Ring, slots: tf.Tensor, valid: tf.Tensor) -> list[tf.Tensor]:
         """Returns the fields of a vector of slots, or zeros where `valid` does not hold."""
 
-    def meets_demand(self, plan: Plan, values: Sequence[tf.Tensor]) -> tf.Tensor:
+    def meets_demand(
+        self, plan: Plan, values: Sequence[tf.Tensor], steps: Steps | None
+    ) -> tf.Tensor:
         return tf.constant(True)
 
     def num_broken(self) -> tf.Tensor:

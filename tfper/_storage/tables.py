@@ -50,7 +50,7 @@ class Table:
         dtype: tf.DType,
         capacity: int,
     ) -> None:
-        self.name, self.dtype, self._specs = name, dtype, specs
+        self.name, self.dtype, self.specs = name, dtype, specs
         widths = [bits.width(spec, dtype) for spec in specs.values()]
         self._edges = list(itertools.accumulate(widths, initial=0))
         self._width = width = max(self._edges[-1], 1)
@@ -63,14 +63,14 @@ class Table:
         ]
 
     def write(self, slots: Rows, values: Sequence[tf.Tensor]) -> None:
-        columns = [bits.encode(values[i], spec, self.dtype) for i, spec in self._specs.items()]
+        columns = [bits.encode(values[i], spec, self.dtype) for i, spec in self.specs.items()]
         rows = tf.pad(tf.concat(columns, 1), [[0, 0], [0, self._width - self._edges[-1]]])
         for piece in self.pieces:
             piece.write(slots, rows)
 
     def read(self, slots: tf.Tensor, valid: tf.Tensor) -> dict[int, tf.Tensor]:
         rows = tf.concat([piece.read(slots, valid) for piece in self.pieces], 1)
-        spans = zip(self._specs.items(), itertools.pairwise(self._edges), strict=True)
+        spans = zip(self.specs.items(), itertools.pairwise(self._edges), strict=True)
         return {i: bits.decode(rows[:, start:stop], spec) for (i, spec), (start, stop) in spans}
 
 

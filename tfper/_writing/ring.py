@@ -78,6 +78,13 @@ class Ring:
     def earlier(self, slots: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
         return self._wrap(slots - steps * self.environments)
 
+    def environments_of(self, slots: tf.Tensor) -> tf.Tensor:
+        return tf.truncatemod(slots, self.environments)
+
+    def newest(self, environments: tf.Tensor) -> tf.Tensor:
+        """The slot that each of these environments has filled last."""
+        return self._ages(self.environments - 1 - environments)
+
     def holds(self, slots: tf.Tensor) -> tf.Tensor:
         return slots < self.size
 

@@ -5,39 +5,9 @@ import dataclasses
 import tensorflow as tf
 
 from tfper._inputs.options import Options
+from tfper._writing.plans import Plan
 from tfper._writing.ring import Ring
-from tfper._xla.arrays import Rows
 from tfper._xla.variables import Lifetime, Variables
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """One add: the ring before and after it, and where its frames go."""
-
-    before: Ring
-    after: Ring
-
-    @property
-    def size(self) -> int:
-        """The number of frames."""
-        return self.before.environments
-
-    @property
-    def slots(self) -> Rows:
-        return Rows.run(self.before.head, self.size)
-
-    @property
-    def opens_ring(self) -> tf.Tensor:
-        """Whether the frames are the first of their environments since the last clear."""
-        return tf.equal(self.before.adds, 0)
-
-    def back(self, steps: tf.Tensor | int) -> Rows:
-        """The slots that were filled `steps` (at most the ring's length) adds before."""
-        return Rows.run(self.before.earlier(self.before.head, steps), self.size)
-
-    def longer(self, steps: int) -> "Plan":
-        """The same add, to a ring that has room for `steps` more."""
-        return Plan(self.before.longer(steps), self.after.longer(steps))
 
 
 class LockstepWriter:

@@ -3,6 +3,7 @@
 There, `tf.gather` reads the nearest row for an index out of range, and a scatter leaves it out.
 """
 
+import functools
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -12,6 +13,7 @@ DROP = -1
 """The index of a row that `scatter` leaves out."""
 
 _ONE_THREAD_BYTES = 20 * 1024
+_UNROLLED_STEPS = 8
 
 
 def materialize(value: tf.Tensor) -> tf.Tensor:
@@ -78,3 +80,12 @@ def repeat_while(condition: Callable[[], tf.Tensor], body: Callable[[], object])
         return [unused]
 
     tf.while_loop(lambda _: condition(), step, [0])
+
+
+def for_steps(
+    start: int, stop: int | tf.Tensor, step: Callable[..., tf.Tensor], state: tf.Tensor
+) -> tf.Tensor:
+    """Runs `state = step(i, state)` for a range. A short, fixed one fuses into one kernel."""
+    if isinstance(stop, int) and stop - start <= _UNROLLED_STEPS:
+        return functools.reduce(lambda state, i: step(i, state), range(start, stop), state)
+    return tf.while_loop(lambda i, _: i < stop, lambda i, x: (i + 1, step(i, x)), (start, state))[1]

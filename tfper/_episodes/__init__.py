@@ -1,0 +1,1 @@
+"""Where episodes start, end and break, in each kind of stream."""

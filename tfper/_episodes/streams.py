@@ -1,0 +1,82 @@
+"""The kinds of stream: how each tells of its episodes in the fields of its frames."""
+
+import abc
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tfper._inputs.options import Options
+
+_FIRST, _LAST = 0, 2  # TF-Agents' `StepType` values.
+
+
+class Stream(abc.ABC):
+    """Reads flags, one per frame, from the flat fields of a batch of frames."""
+
+    has_boundaries = True
+    """Whether an end is followed by a boundary frame, which holds only the last observation."""
+
+    def __init__(self, options: Options) -> None:
+        self.fields = [options.fields.paths.index((name,)) for name in options.episode_fields]
+
+    @abc.abstractmethod
+    def ends(self, values: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+        """Whether a frame's step ends its episode, and whether that end is a true terminal."""
+
+    @abc.abstractmethod
+    def boundaries(self, values: Sequence[tf.Tensor], after_end: tf.Tensor) -> tf.Tensor:
+        """Whether a frame is a boundary frame, provided that it is no end itself."""
+
+    @abc.abstractmethod
+    def firsts(self, values: Sequence[tf.Tensor], after_episode: tf.Tensor) -> tf.Tensor:
+        """Whether a frame is known to hold the first observation of an episode."""
+
+
+class Trajectories(Stream):
+    """TF-Agents' `step_type`, `next_step_type` and `discount`."""
+
+    def ends(self, values: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+        _, next_step_type, discount = (values[i] for i in self.fields)
+        end = _per_frame(tf.equal(next_step_type, _LAST))
+        return end, end & ~_per_frame(tf.not_equal(discount, tf.zeros_like(discount)))
+
+    def boundaries(self, values: Sequence[tf.Tensor], after_end: tf.Tensor) -> tf.Tensor:
+        return _per_frame(tf.equal(values[self.fields[0]], _LAST))
+
+    def firsts(self, values: Sequence[tf.Tensor], after_episode: tf.Tensor) -> tf.Tensor:
+        return _per_frame(tf.equal(values[self.fields[0]], _FIRST))
+
+
+class NextStep(Stream):
+    """Gymnasium's `terminated` and `truncated`, where a step after an end only resets."""
+
+    def ends(self, values: Sequence[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+        terminated, truncated = (_per_frame(values[i]) for i in self.fields)
+        return terminated | truncated, terminated
+
+    def boundaries(self, values: Sequence[tf.Tensor], after_end: tf.Tensor) -> tf.Tensor:
+        return after_end
+
+    def firsts(self, values: Sequence[tf.Tensor], after_episode: tf.Tensor) -> tf.Tensor:
+        return after_episode
+
+
+class SameStep(NextStep):
+    """The same fields, where the frame after an end starts the next episode."""
+
+    has_boundaries = False
+
+    def boundaries(self, values: Sequence[tf.Tensor], after_end: tf.Tensor) -> tf.Tensor:
+        return tf.zeros_like(after_end)
+
+
+STREAMS: dict[str | None, type[Stream]] = {
+    None: Trajectories,
+    "next_step": NextStep,
+    "same_step": SameStep,
+}
+"""By the value of `autoreset`."""
+
+
+def _per_frame(flags: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_any(flags, list(range(1, flags.shape.rank)))

@@ -1,0 +1,50 @@
+"""`FrameStack`: which field stacks the latest images, and how."""
+
+import dataclasses
+from typing import Any
+
+from tfper._inputs import checks
+from tfper._inputs.fields import Fields
+
+
+@dataclasses.dataclass(frozen=True)
+class FrameStack:
+    """Says that a field holds the latest `size` images, so that each is stored only once.
+
+    Attributes:
+      size: The number of images in a stack.
+      field: The name of a top-level field, or a tuple that is a path into the nest.
+      axis: The field's axis that holds the images as `size` equal blocks, oldest first.
+      padding: What stands before an episode's first image: that image ("repeat"), or "zero".
+    """
+
+    size: int
+    field: Any = "observation"
+    axis: int = -1
+    padding: str = "repeat"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", checks.positive_int("frame_stack", self.size))
+        checks.choice("frame_stack's padding", self.padding, ("repeat", "zero"))
+        if isinstance(self.axis, bool) or not isinstance(checks.static(self.axis), int):
+            raise TypeError(f"frame_stack's axis must be an integer, not {self.axis!r}.")
+
+
+def resolve(stack: FrameStack | int, fields: Fields) -> FrameStack:
+    """Checks it against the spec. In the result, `field` is a path and `axis` is not negative."""
+    stack = stack if isinstance(stack, FrameStack) else FrameStack(stack)
+    path = tuple(stack.field) if isinstance(stack.field, tuple | list) else (stack.field,)
+    if path not in fields.paths:
+        raise ValueError(
+            f"frame_stack's field {stack.field!r} is not one tensor of data_spec. Give "
+            f"tfper.FrameStack({stack.size}, field=...) one of the paths {fields.paths}."
+        )
+    shape = fields.specs[fields.paths.index(path)].shape.as_list()
+    if not -len(shape) <= stack.axis < len(shape) or shape[stack.axis] % stack.size:
+        axis = "a last axis" if stack.axis == -1 else f"an axis {stack.axis}"
+        raise ValueError(
+            f"frame_stack needs the field {stack.field!r} to have {axis} of {stack.size} equal "
+            f"blocks, but its shape is {shape}. Name the axis of the images with "
+            f"tfper.FrameStack({stack.size}, axis=...)."
+        )
+    return dataclasses.replace(stack, field=path, axis=int(stack.axis) % len(shape))
