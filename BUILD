@@ -29,6 +29,7 @@ py_library(
         ],
     )
     for source in glob([
+        "examples/apex.py",
         "examples/blind_cliffwalk.py",
         "examples/dqn_*.py",
     ])

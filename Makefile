@@ -22,7 +22,7 @@ demo: $(MAIN)/ready
 test: $(MAIN)/ready
 	$(MAIN)/bin/python -m pytest -q -n auto --dist loadfile -m "not slow" $(ARGS)
 
-test-slow: $(MAIN)/ready
+test-slow: $(MAIN)/ready $(MAIN)/with-ray
 	$(MAIN)/bin/python -m pytest -q -n auto -m slow $(ARGS)
 
 lint: .venvs/lint/ready
@@ -56,6 +56,10 @@ $(MAIN)/ready: $(INPUTS)
 	$(PYTHON) -m venv $(@D)
 	$(INSTALL) --editable ".[agents,test]" "tensorflow==$(TF).*" "tf-keras==$(TF).*"
 	$(INSTALL) --no-deps tf-agents
+	touch $@
+
+$(MAIN)/with-ray: $(MAIN)/ready
+	$(INSTALL) ray
 	touch $@
 
 .venvs/reverb/ready: $(INPUTS)

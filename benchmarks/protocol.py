@@ -49,6 +49,14 @@ class Case(NamedTuple):
         scalars = {name: np.ones(ENVIRONMENTS, dtype) for name, dtype in types.items()}
         return {"observation": np.stack([OBSERVATIONS[self.frames]] * ENVIRONMENTS), **scalars}
 
+    def data_set(self) -> dict[str, np.ndarray]:
+        """A million frames, or as many as the buffer holds."""
+        count, random = min(10**6, self.capacity), np.random.default_rng(0)
+        return {
+            n: random.integers(9, size=(count, *x.shape[1:])).astype(x.dtype)
+            for n, x in self.step().items()
+        }
+
     def steps(self) -> Iterator[dict[str, np.ndarray]]:
         """Endless steps that differ from turn to turn. They are made before any is timed."""
         return itertools.cycle([{n: x + i for n, x in self.step().items()} for i in range(8)])

@@ -37,6 +37,13 @@ PAIRS = {
         f"Eager {name} / an empty compiled call": (Case(f"eager_{name}"), Case("empty_call"))
         for name in ("add", "sample", "update")
     },
+    **{
+        f"Cycle with lockstep=False / without, B={batch}": (
+            Case("uneven_cycle", batch=batch),
+            Case("cycle", batch=batch),
+        )
+        for batch in BATCHES
+    },
     "Cycle at capacity 2^24 / 2^14, B=256": (
         Case("cycle", "vector", 24, 256),
         Case("cycle", "vector", 14, 256),
@@ -125,6 +132,7 @@ def main(rounds: int, chart: str, **interpreters: str) -> None:
             case = Case("cycle", "episodic", batch=batch)
             beside_peers(bench, f'Cycle under "n_step", B={batch}', case, everyone[:4])
         beside_peers(bench, "Cycle, 84x84x4, B=32", IMAGES, everyone)
+        beside_peers(bench, "A million frames from NumPy", Case("bulk"), [NEW, OLD, "cpprb"])
         beside_peers(bench, "Add", Case("add"), everyone[:4])
         for work in "sample", "update":
             for batch in BATCHES:

@@ -49,9 +49,18 @@ def with_cpprb(case: Case, parts: str) -> Timer:
     return protocol.repeat(turn)
 
 
+def plain_cpprb(case: Case) -> Any:
+    """It holds exactly the fields that tfper is given."""
+    fields = {n: {"shape": x.shape[1:] or 1, "dtype": x.dtype} for n, x in case.step().items()}
+    return cpprb.PrioritizedReplayBuffer(case.capacity, fields, alpha=ALPHA)
+
+
 def build(case: Case) -> Timer:
     library, work = case.work.split(":")
     parts = "add sample update" if work == "cycle" else work
+    if work == "bulk":
+        buffer, data = plain_cpprb(case), case.data_set()
+        return protocol.repeat(lambda: buffer.add(**data))
     if library == "cpprb":
         return with_cpprb(case, parts)
     frame = {name: x[0] for name, x in case.step().items()}

@@ -60,9 +60,11 @@ def errors_of(batch: dict[str, tf.Tensor], turn: tf.Tensor) -> tf.Tensor:
 
 
 @functools.cache
-def full_buffer(frames: str, log_capacity: int) -> tfper.PrioritizedReplay:
+def full_buffer(frames: str, log_capacity: int, lockstep: bool = True) -> tfper.PrioritizedReplay:
     case = Case("fill", frames, log_capacity)
-    buffer = tfper.PrioritizedReplay(spec_of(case), ENVIRONMENTS, case.capacity // ENVIRONMENTS)
+    buffer = tfper.PrioritizedReplay(
+        spec_of(case), ENVIRONMENTS, case.capacity // ENVIRONMENTS, lockstep=lockstep
+    )
     compiled_loop(lambda i, _: buffer.add_batch(step_of(case, i)))(
         case.capacity // ENVIRONMENTS + 1
     )
@@ -70,12 +72,14 @@ def full_buffer(frames: str, log_capacity: int) -> tfper.PrioritizedReplay:
 
 
 def ours(case: Case) -> Timer:
-    buffer, step = full_buffer(case.frames, case.log_capacity), step_of(case)
+    lockstep = case.work != "uneven_cycle"
+    buffer, step = full_buffer(case.frames, case.log_capacity, lockstep), step_of(case)
     drawn = batch, info = buffer.sample(case.batch, 2)
     errors = errors_of(batch, 0)
 
     def cycle(i: tf.Tensor, _: Any = None) -> Any:
-        buffer.add_batch(step_of(case, i))
+        lanes = None if lockstep else (tf.range(ENVIRONMENTS) + i) % ENVIRONMENTS
+        buffer.add_batch(step_of(case, i), environments=lanes)
         batch, info = buffer.sample(case.batch, 2)
         buffer.update_priorities(info.keys, errors_of(batch, i))
         return batch, info
@@ -95,6 +99,7 @@ def ours(case: Case) -> Timer:
     empty = tf.function(lambda x: x, jit_compile=True)
     timers = {
         "cycle": lambda: compiled_loop(cycle, drawn),
+        "uneven_cycle": lambda: compiled_loop(cycle, drawn),
         "add": lambda: compiled_loop(lambda i, _: buffer.add_batch(step_of(case, i))),
         "sample": lambda: compiled_loop(lambda *_: buffer.sample(case.batch, 2), drawn),
         "update": lambda: compiled_loop(update),
@@ -108,6 +113,12 @@ def ours(case: Case) -> Timer:
         ),
     }
     return timers[case.work]()
+
+
+def bulk(case: Case) -> Timer:
+    buffer, data = full_buffer(case.frames, case.log_capacity), case.data_set()
+    sequences = {n: x.reshape(ENVIRONMENTS, -1, *x.shape[1:]) for n, x in data.items()}
+    return protocol.repeat(lambda: buffer.add_sequence(sequences))
 
 
 def search_sorted(sums: tf.Tensor, points: tf.Tensor) -> tf.Tensor:
@@ -194,7 +205,7 @@ def dqn_usual(case: Case) -> Timer:
     return protocol.repeat(lambda: (collect(), train(next(batches)[0])))
 
 
-OTHERS = {build.__name__: build for build in (cumsum, uniform, dqn_compiled, dqn_usual)}
+OTHERS = {build.__name__: build for build in (bulk, cumsum, uniform, dqn_compiled, dqn_usual)}
 
 if __name__ == "__main__":
     protocol.serve(lambda case: OTHERS.get(case.work, ours)(case))

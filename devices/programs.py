@@ -67,6 +67,13 @@ def all_programs() -> Iterator[Program]:
         "lap", VECTOR, 2**20, cycle, prioritization="lap", period=4, **extremes
     )
     yield from _buffer_programs("rank", VECTOR, 2**20, cycle, prioritization="rank")
+    data = ["sample_sequence_read"]
+    yield from _buffer_programs("vector", VECTOR, 2**20, data)
+    yield from _buffer_programs("uneven", VECTOR, 2**20, [*cycle, *data], lockstep=False)
+    yield from _buffer_programs("uneven_stacked", IMAGE, 2**18, data, lockstep=False, frame_stack=4)
+    yield from _buffer_programs(
+        "padded", VECTOR, 2**20, ["sample_add_end_update"], windows="padded", num_steps=2
+    )
     # No array of this one fits in a TPU's on-chip memory, so none may be staged there.
     yield from _buffer_programs("huge", EPISODE, 2**27, cycle)
     yield _dqn_step("vector", VECTOR["observation"], 2**20)
@@ -86,8 +93,13 @@ def _buffer_programs(
     buffer = tfper.PrioritizedReplay(spec, environments, capacity // environments, **options)
 
     def sequence(order: list[str], items: Any, keys: tf.Tensor, errors: tf.Tensor) -> Any:
+        rollout = tf.nest.map_structure(lambda x: tf.stack([x] * 4, 1), items)
+        lanes = None if options.get("lockstep", True) else keys[:environments]
         operations = {
-            "add": lambda: buffer.add_batch(items),
+            "add": lambda: buffer.add_batch(items, environments=lanes),
+            "sequence": lambda: buffer.add_sequence(rollout, environments=lanes),
+            "read": lambda: buffer.read(keys),
+            "end": lambda: buffer.end_episodes(lanes),
             "sample": lambda: buffer.sample(BATCH, 2),
             "update": lambda: buffer.update_priorities(keys, errors),
         }

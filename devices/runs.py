@@ -29,6 +29,7 @@ def all_runs() -> Iterator[Run]:
     yield _compared("stacked", images, frame_stack=4, stratified=False)
     yield _compared("lap", VECTOR, prioritization="lap", period=4, **extremes)
     yield _compared("rank", VECTOR, prioritization="rank", rerank_period=100)
+    yield _compared("uneven", VECTOR, lockstep=False, windows="padded", period=2)
     yield _timed()
 
 
@@ -38,7 +39,13 @@ def _compared(name: str, spec: dict[str, tf.TensorSpec], **options: Any) -> Run:
     buffer = tfper.PrioritizedReplay(spec, ENVIRONMENTS, length, seed=0, epsilon=0, **options)
 
     def turn(time: tf.Tensor, _: Any) -> tuple[()]:
-        buffer.add_batch(_frames(spec, time))
+        if options.get("lockstep", True):
+            buffer.add_batch(_frames(spec, time))
+        else:  # Two steps for some of the environments.
+            steps = [_frames(spec, 2 * time + step) for step in range(2)]
+            rollout = tf.nest.map_structure(lambda *fields: tf.stack(fields, 1), *steps)
+            lanes = tf.range(ENVIRONMENTS)
+            buffer.add_sequence(rollout, environments=tf.where((time + lanes) % 5 < 2, lanes, -1))
         # Duplicate, stale and future keys, with errors that include zero and NaN.
         numbers = (time * 32 + tf.range(32)) * 7919
         keys = (time + 2) * ENVIRONMENTS - numbers % 1201 // 3 * 3

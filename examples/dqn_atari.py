@@ -108,7 +108,7 @@ def main(_: list[str]) -> None:
                 )
                 print(
                     f"Step {step}: loss {loss:.4f}, {stats.frames} frames in "
-                    f"{stats.bytes_held / 1e6:.0f} MB, mean of the latest returns {score}",
+                    f"{int(stats.bytes_held) / 1e6:.0f} MB, mean of the latest returns {score}",
                     flush=True,
                 )
 

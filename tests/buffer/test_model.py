@@ -15,10 +15,17 @@ import tfper
 from tests.support import buffers
 from tests.support.buffers import EPISODIC, FIRST, FLAGS, LAST, MID
 from tests.support.model import Model
+from tfper._buffer import adding
 
 QUICK = [
     {"batch_size": 3, "max_length": 7, "alpha": 1.0, "epsilon": 0.0},
-    {"batch_size": 2, "max_length": 9, "windows": "in_episode", "new_priority": "max_stored"},
+    {
+        "batch_size": 2,
+        "max_length": 9,
+        "windows": "in_episode",
+        "new_priority": "max_stored",
+        "lockstep": False,
+    },
 ]
 OTHERS = [
     {"batch_size": 1, "max_length": 1, "windows": "any", "normalize": "buffer"},
@@ -50,6 +57,27 @@ OTHERS = [
         "prioritization": "rank",
         "rerank_period": 2,
     },
+    {
+        "batch_size": 3,
+        "max_length": 5,
+        "lockstep": False,
+        "autoreset": "next_step",
+        "windows": "padded",
+        "period": 2,
+        "frame_stack": 3,
+        "normalize": "buffer",
+        "prioritization": "rank",
+        "rerank_period": 2,
+    },
+    {
+        "batch_size": 3,
+        "max_length": 4,
+        "lockstep": False,
+        "windows": "any",
+        "period": 2,
+        "prioritization": "lap",
+        "stratified": False,
+    },
 ]
 LENGTHS = st.runner().flatmap(lambda machine: st.sampled_from(machine.lengths))
 ERRORS = st.sampled_from([0.0, 2.0**-130, -1.0, 2.0**127, math.nan, -math.inf]) | st.floats(
@@ -63,7 +91,7 @@ class Machine(stateful.RuleBasedStateMachine):
         self.buffer, self.model, self.folder = buffer, Model(**config), folder
         self.checkpoint = tf.train.Checkpoint(buffer=buffer)
         self.checkpoint.read(f"{folder}/empty")
-        self.step_types, self.stacks = [MID] * config["batch_size"], {}
+        self.step_types, self.stacks = [MID] * (config["batch_size"] + 1), {}
         self.saved, self.numbers = None, itertools.count(1)
         # Each length takes seconds to compile, so the variants get fewer.
         self.lengths = [1, 3] if config.keys() & {"prioritization", "normalize"} else [1, 2, 4]
@@ -107,20 +135,44 @@ class Machine(stateful.RuleBasedStateMachine):
         self.model.end_episodes([lane])
         self.step_types[lane] = data.draw(st.sampled_from([FIRST, MID]))
 
+    def new_frames(self, data, steps, own):
+        """Returns the arguments of `add_sequence`, and adds the same to the model."""
+        lanes, options = list(range(self.model.batch_size)), {}
+        if not self.model.lockstep:
+            lanes = options["environments"] = data.draw(st.permutations([*lanes, -1]))[:2]
+        events = st.sampled_from(["go"] * 4 + ["end", "limit", "limit", "reset"])
+        frames = {i: [self.next_frame(i, data.draw(events)) for _ in range(steps)] for i in lanes}
+        errors = {i: [data.draw(ERRORS) for _ in range(steps)] for i in lanes}
+        self.model.add({i: frames[i] for i in lanes if i >= 0}, errors if own else None)
+        items = {
+            n: np.array([[f[n] for f in frames[i]] for i in lanes]) for n in frames[lanes[0]][0]
+        }
+        return items, np.float32([errors[i] for i in lanes]) if own else None, options
+
     @stateful.rule(data=st.data(), count=st.integers(1, 5), own=st.booleans())
     def add(self, data, count, own):
-        lanes = range(self.model.batch_size)
-        events = st.sampled_from(["go"] * 4 + ["end", "limit", "limit", "reset"])
         for _ in range(count):
-            rows = [self.next_frame(lane, data.draw(events)) for lane in lanes]
-            priorities = [data.draw(ERRORS) for _ in lanes] if own else None
-            items = {name: [row[name] for row in rows] for name in rows[0]}
-            self.buffer.add_batch(items, priorities and np.float32(priorities))
-            self.model.add(rows, priorities)
+            items, priorities, options = self.new_frames(data, 1, own)
+            step = {name: values[:, 0] for name, values in items.items()}
+            self.buffer.add_batch(step, priorities, **options)
+
+    @stateful.rule(data=st.data(), steps=st.sampled_from([3, 4, 13]))
+    def add_sequence(self, data, steps):
+        """Chunks have four steps here. NaN stands for frames without a priority."""
+        items, priorities, options = self.new_frames(data, steps, own=True)
+        self.buffer.add_sequence(items, priorities, **options)
+
+    @stateful.precondition(lambda self: self.model.windows != "any" and not self.model.lockstep)
+    @stateful.rule()
+    def copy_back_and_forth(self):
+        source = copy.deepcopy((self.buffer, self.model))
+        for own, other in zip((self.buffer, self.model), source, strict=True):
+            own.clear()
+            own.copy_from(other)
 
     @stateful.rule(data=st.data(), errors=st.lists(ERRORS, min_size=4, max_size=4))
     def update(self, data, errors):
-        recent = st.integers(self.model.next_key - len(self.model.frames) - 2, self.model.next_key)
+        recent = st.integers(min(self.model.frames, default=0) - 2, self.model.next_key)
         keys = [data.draw(recent | st.just(-1)) for _ in errors]
         self.buffer.update_priorities(keys, np.float32(errors))
         self.model.update(keys, errors)
@@ -161,7 +213,7 @@ class Machine(stateful.RuleBasedStateMachine):
         self.buffer.rerank()
         self.model.rerank()
 
-    @stateful.precondition(lambda self: self.model.adds > self.model.max_length)
+    @stateful.precondition(lambda self: max(self.model.adds) > self.model.max_length)
     @stateful.rule()
     def clear(self):
         self.buffer.clear()
@@ -186,7 +238,10 @@ class Machine(stateful.RuleBasedStateMachine):
             by_slot[frames[key].id % model.max_length * model.batch_size + lane] = mass
         np.testing.assert_allclose(buffers.leaves(self.buffer), by_slot, rtol=1e-5)
 
-        keys = np.arange(-len(by_slot) - 1, 1) + model.next_key
+        for lane, own in enumerate(model.lanes[:2]):
+            assert self.buffer.keys(lane).numpy().tolist() == [frame.key for frame in own]
+        keys = [*frames, min(frames, default=0) - 1, *range(model.next_key - 2, model.next_key + 1)]
+        keys = np.resize(keys, len(by_slot) + 4)
         expected = [frames[key].priority if key in frames else 0 for key in keys]
         assert buffers.same_bits(self.buffer.priorities(keys), np.float32(expected))
         stored = {n: v.numpy().tolist() for n, v in self.buffer.read(keys)[0].items()}
@@ -223,7 +278,8 @@ class Machine(stateful.RuleBasedStateMachine):
     QUICK + [pytest.param(c, marks=pytest.mark.slow) for c in OTHERS],
     ids=lambda c: "-".join(map(str, c.values())),
 )
-def test_buffer_agrees_with_model(config, tmp_path):
+def test_buffer_agrees_with_model(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(adding, "_CHUNK_FRAMES", 1)
     stack = [3] if "frame_stack" in config else []
     spec = {
         **(FLAGS if "autoreset" in config else EPISODIC),

@@ -1,10 +1,25 @@
 import re
 
+import pytest
+
 from tests.support import buffers
 
 
+def code_in(page):
+    return re.findall(r"```python\n(.*?)```", (buffers.ROOT / page).read_text(), re.DOTALL)
+
+
 def test_the_code_in_the_readme_runs(capsys):
-    readme = (buffers.ROOT / "README.md").read_text()
-    for code in re.findall(r"```python\n(.*?)```", readme, re.DOTALL):
+    for code in code_in("README.md"):
         exec(code, {})
     assert re.fullmatch(r"loss \d+\.\d+ with 2\d\d frames\n400 frames\n", capsys.readouterr().out)
+
+
+@pytest.mark.slow
+def test_the_code_on_data_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("".join(code_in("docs/data.md")), names)
+    assert buffers.same_bits(
+        names["loaded"].read(599)[0]["observation"], names["items"]["observation"][1, -1]
+    )

@@ -113,11 +113,11 @@ def same_bits(a, b):
     return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
 
 
-def start_python(*arguments, cwd=ROOT, **environment):
+def start_python(*arguments, cwd=ROOT, prefix=(), **environment):
     """Starts a new interpreter. An environment variable of None is unset."""
     merged = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
     return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+        [*prefix, sys.executable, *map(str, arguments)],
         cwd=cwd,
         env={name: value for name, value in merged.items() if value is not None},
         stdout=subprocess.PIPE,

@@ -28,6 +28,7 @@ class Frame:
     boundary: bool
     end: bool
     terminal: bool
+    after_break: bool = False
 
 
 @dataclasses.dataclass
@@ -48,9 +49,11 @@ class Model:
     frame_stack: Any = None
     autoreset: str | None = None
     num_steps: int | None = None
+    lockstep: bool = True
 
     def __post_init__(self):
-        self.next_key, self.num_steps = 0, self.num_steps or 1
+        self.first_key, self.adds, self.num_steps = 0, [0], self.num_steps or 1
+        self.broken = [False] * self.batch_size
         self.newest = [None] * self.batch_size
         self.stale = self.nonfinite = self.capped = 0
         self.cap = 2.0**125 / (self.batch_size * self.max_length)
@@ -58,34 +61,57 @@ class Model:
 
     def clear(self):
         self.lanes = [[] for _ in range(self.batch_size)]
-        self.adds, self.max_seen, self.sorted, self.updates = 0, 1.0, [], 0
+        self.first_key, self.adds = self.next_key, [0] * self.batch_size
+        self.max_seen, self.sorted, self.updates = 1.0, [], 0
 
     @property
     def frames(self):
         return {frame.key: frame for lane in self.lanes for frame in lane}
 
-    def add(self, rows, priorities=None):
-        default = self.max_seen
-        if self.new_priority == "max_stored":
-            stored = [frame.priority for frame in self.frames.values()]
-            default = max((p for p in stored if not self.is_capped(p)), default=1.0)
-        for i, (lane, fields) in enumerate(zip(self.lanes, rows, strict=True)):
-            own = priorities is not None and self.accept(priorities[i])
-            priority = abs(priorities[i]) if own else default
-            self.newest[i] = Frame(
-                self.next_key, self.adds, fields, priority, *self.place(i, fields)
-            )
-            lane.append(self.newest[i])
-            del lane[: -self.max_length]
-            self.next_key += 1
-        self.adds += 1
+    def default_priority(self):
+        if self.new_priority == "max_seen":
+            return self.max_seen
+        stored = [frame.priority for frame in self.frames.values()]
+        return max((p for p in stored if not self.is_capped(p)), default=1.0)
 
-    def place(self, lane, fields):
+    def add(self, steps, priorities=None):
+        """Both map environments to lists with an element for each step."""
+        default = self.default_priority()
+        for i, frames in steps.items():
+            for time, fields in enumerate(frames):
+                own = priorities is not None and self.accept(priorities[i][time])
+                self.append(i, fields, abs(priorities[i][time]) if own else default)
+
+    def append(self, i, fields, priority, boundary=False):
+        key, last = self.first_key + self.adds[i] * self.batch_size + i, self.newest[i]
+        self.newest[i] = Frame(
+            key, self.adds[i], fields, priority, *self.place(i, fields, boundary)
+        )
+        self.newest[i].after_break = not last or self.broken[i]
+        self.lanes[i].append(self.newest[i])
+        del self.lanes[i][: -self.max_length]
+        self.adds[i], self.broken[i] = self.adds[i] + 1, False
+
+    def copy_from(self, source):
+        for i, lane in enumerate(source.lanes):
+            for frame in lane:
+                if frame is lane[0] or frame.after_break:
+                    self.end_episodes([i])
+                self.accept(frame.priority)
+                self.append(i, frame.fields, frame.priority, frame.boundary)
+            if lane and source.broken[i]:
+                self.end_episodes([i])
+
+    @property
+    def next_key(self):
+        return self.first_key + max(self.adds) * self.batch_size
+
+    def place(self, lane, fields, boundary):
         last = self.newest[lane]
         if self.autoreset:
             first, terminal = False, fields["terminated"]
             end = terminal or fields["truncated"]
-            boundary = not end and bool(last and last.end and not last.episode.over)
+            boundary |= not end and bool(last and last.end and not last.episode.over)
         else:
             first, end = fields["step_type"] == FIRST, fields["next_step_type"] == LAST
             terminal, boundary = (
@@ -102,6 +128,7 @@ class Model:
 
     def end_episodes(self, lanes):
         for lane in lanes:
+            self.broken[lane] = True
             if self.newest[lane]:
                 self.newest[lane].episode.over = True
 

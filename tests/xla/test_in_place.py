@@ -31,11 +31,18 @@ def work_in(
         spec, environments, CAPACITY // environments, num_steps=fixed, **options
     )
 
+    source = tfper.PrioritizedReplay(spec, environments, CAPACITY // environments)
+
     def run(items, keys, errors):
+        lanes = None if options.get("lockstep", True) else keys[:environments]
         operations = {
-            "a": lambda: buffer.add_batch(items),
+            "a": lambda: buffer.add_batch(items, environments=lanes),
             "s": lambda: buffer.sample(count, num_steps),
             "u": lambda: buffer.update_priorities(keys, errors),
+            "q": lambda: buffer.add_sequence(
+                {n: tf.stack([x] * 3, 1) for n, x in items.items()}, environments=lanes
+            ),
+            "c": lambda: buffer.copy_from(source),
             "e": buffer.end_episodes,
             "r": lambda: (
                 buffer.read(keys),
@@ -95,6 +102,18 @@ def test_batches_that_are_shared_among_threads():
 )
 def test_variants(options):
     assert work_in("sausueaes", **options) == []
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"lockstep": False}, {"lockstep": False, "windows": "padded", **VARIANTS}]
+)
+def test_sequences_and_uneven_environments(options):
+    assert work_in("sqasuqqrc", **options) == []
+
+
+@pytest.mark.parametrize("order", ["asu", "uqs"])
+def test_uneven_environments_in_a_loop(order):
+    assert work_in(order, looped=True, lockstep=False) == []
 
 
 def when(condition, body):

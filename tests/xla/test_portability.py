@@ -28,12 +28,16 @@ def buffer():
 def nodes(buffer):
     """Every op of every program."""
     tree = tfper.SumTree(9)
+    uneven = tfper.PrioritizedReplay(SPEC, 2, 40, lockstep=False, windows="padded", **OPTIONS)
 
-    @tf.function(autograph=False)
+    @tf.function(autograph=False, jit_compile=True)
     def everything():
         buffer.add_batch(
             {name: tf.zeros([2, *s.shape], s.dtype) for name, s in SPEC.items()}, [1, 2]
         )
+        sequence = {name: tf.zeros([2, 3, *s.shape], s.dtype) for name, s in SPEC.items()}
+        uneven.add_sequence(sequence, environments=[1, 0]), uneven.copy_from(buffer)
+        uneven.sample(4, 2), uneven.read([0])
         _, info = buffer.sample(4, 2)
         buffer.update_priorities(info.keys, buffer.priorities(info.keys))
         buffer.can_sample(3), buffer.set_alpha(1), buffer.rerank(), buffer.stats(), buffer.clear()

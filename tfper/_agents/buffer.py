@@ -5,12 +5,16 @@ from typing import Any
 
 import gin
 import tensorflow as tf
-from tf_agents.replay_buffers import replay_buffer, table
+from tf_agents.replay_buffers import replay_buffer, table, tf_uniform_replay_buffer
 from tf_agents.specs import tensor_spec
 
+from tfper._buffer import copying
 from tfper._buffer.replay import PrioritizedReplay
-from tfper._inputs import checks
+from tfper._inputs import checks, parcels
+from tfper._inputs.fields import Fields
 from tfper._sampling.draws import SampleInfo
+
+_UNIFORM = tf_uniform_replay_buffer.TFUniformReplayBuffer
 
 
 @gin.configurable
@@ -89,6 +93,21 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
             single_deterministic_pass=single_deterministic_pass,
         )
 
+    def _open(self, source: Any) -> copying.Source:
+        if not isinstance(source, _UNIFORM):
+            return super()._open(source)
+        # Its public methods would read all frames at once.
+        count, length, adds = int(source._batch_size), int(source._max_length), source._last_id + 1
+        oldest, lanes = tf.maximum(adds - length, 0), tf.range(count, dtype=tf.int64)[:, None]
+
+        def take(start: Any, room: int) -> dict[str, Any]:
+            ids = oldest + tf.cast(start + tf.range(room), tf.int64)
+            items = source._data_table.read(lanes * length + ids % length)
+            return {"parcel": parcels.of_tensors(tf.nest.flatten(items)), "priorities": None}
+
+        lengths = tf.fill([count], tf.cast(adds - oldest, tf.int32))
+        return copying.Source(Fields(source.data_spec), count, lengths, take)
+
     _add_batch = PrioritizedReplay.add_batch
     _num_frames = PrioritizedReplay.num_frames
     _clear = PrioritizedReplay.clear
@@ -142,7 +161,7 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
         batched = sample_batch_size is not None
 
         def walk_environments(_: tf.Tensor) -> tf.data.Dataset:
-            keys, ids = self._stored("as_dataset")
+            keys, ids = self._stored("The deterministic pass")
             with checks.require(tf.size(keys) > 0, "The buffer is empty. Add frames first."):
                 rows = tf.data.Dataset.from_tensor_slices(tf.stack([keys, ids], -1))
             return rows.batch(sample_batch_size, self._drop_remainder) if batched else rows
@@ -181,5 +200,5 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
             return super()._explain_foreign_part(name)
         return (
             "The checkpoint holds a TFUniformReplayBuffer, which has no priorities. Restore it "
-            "into one of those, and add its frames here with add_batch."
+            "into one of those, and pass that to copy_from."
         )

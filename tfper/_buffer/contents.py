@@ -31,6 +31,7 @@ class BufferContents:
             "windows": options.windows,
             "period": options.period,
             "frame_stack": options.frame_stack and dataclasses.asdict(options.frame_stack),
+            "lockstep": options.lockstep,
             "autoreset": options.autoreset,
             "prioritization": options.prioritization,
         }

@@ -49,7 +49,7 @@ class ToFormat2(Upgrade):
             fields = self.shard.options.fields
             rank = fields.specs[fields.paths.index(stack.field)].shape.rank if stack else 0
             size = {"size": size, "field": ["observation"], "axis": rank - 1, "padding": "repeat"}
-        return {**old, "frame_stack": size, "autoreset": None}
+        return {**old, "frame_stack": size, "autoreset": None, "lockstep": True}
 
     def old_dtypes(self, new: dict[str, tf.DType]) -> dict[str, tf.DType]:
         tables = self.shard.storage.tables

@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfper._buffer import stats
+from tfper._buffer import copying, stats
+from tfper._buffer.adding import Adder
 from tfper._buffer.contents import BufferContents
 from tfper._buffer.shard import Shard
 from tfper._inputs import checks
@@ -55,6 +56,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
         frame_stack: int | FrameStack | None = None,
         autoreset: Any = None,
         num_steps: int | None = None,
+        lockstep: bool = True,
     ) -> None:
         """Allocates the buffer on the current device.
 
@@ -84,6 +86,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
             end is a reset step ("next_step") or starts the next episode ("same_step"). Gymnasium's
             `AutoresetMode` is taken too.
           num_steps: Fixes the window length. It becomes the default, and any other is refused.
+          lockstep: If false, each environment has its own write position, and adds may name some.
         """
         tf.Module.__init__(self)
         self._fields = Fields(data_spec)
@@ -105,6 +108,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
             frame_stack=frame_stack,
             autoreset=autoreset,
             num_steps=num_steps,
+            lockstep=lockstep,
         )
         self._beta = Beta(beta)
         self._allocate(Replicas if tf.distribute.has_strategy() else Placement)
@@ -114,32 +118,49 @@ class PrioritizedReplay(checkpoint.Checkpointed):
         return BufferContents(self._placement)
 
     @property
+    def _adder(self) -> Adder:
+        return Adder(self._placement)
+
+    @property
     def variables(self) -> Any:
         return tuple(self._placement.variables.values())
 
     @do_not_convert
-    def add_batch(self, items: Any, priorities: Any = None) -> Any:
-        """Adds one frame for each environment, over the oldest ones once the buffer is full.
+    def add_batch(self, items: Any, priorities: Any = None, *, environments: Any = None) -> Any:
+        """Adds one frame for each environment, over its oldest one once it is full.
 
-        Outside `strategy.run`, a sharded buffer takes `batch_size` environments per local replica.
+        Outside `strategy.run`, a sharded buffer has `batch_size` environments per local replica.
 
         Args:
-          items: A nest like `data_spec`, with a leading axis of `batch_size`.
-          priorities: `[batch_size]` errors. Without them, or for one that is not finite, the frame
-            gets the priority that `new_priority` selects.
+          items: A nest like `data_spec`, with a leading axis of environments.
+          priorities: An error for each frame. Without them, or for one that is not finite, the
+            frame gets the priority that `new_priority` selects.
+          environments: With `lockstep=False`, the environment of each row, or -1 to skip it. A
+            duplicate or an index out of range raises; under XLA that row is skipped.
 
         Returns:
           `()`, which every TF-Agents driver accepts from an observer. In a graph for a
           `tf.compat.v1.Session` it is a tensor to run, as for all methods that change the buffer.
         """
-        count = self._options.batch_size * self._placement.reach
-        values = self._fields.flatten(items, count)
-        if priorities is not None:
-            priorities = checks.reals("priorities", priorities)
-            rows = tf.zeros([count])
-            priorities = checks.one_for_each("priorities", priorities, "environments", rows)
-        with self._require_storable(values):
-            return self._change(Shard.add, {"values": values, "priorities": priorities})
+        return self._adder.add_step(items, priorities, environments)
+
+    @do_not_convert
+    def add_sequence(self, items: Any, priorities: Any = None, *, environments: Any = None) -> Any:
+        """Adds `[environments, steps, ...]` items, as that many calls of `add_batch` would.
+
+        The one difference: every frame without a priority gets the default as it stood before the
+        call. `priorities` is `[environments, steps]`.
+        """
+        return self._adder.add_sequence(items, priorities, environments)
+
+    @do_not_convert
+    def copy_from(self, source: Any) -> Any:
+        """Adds another buffer's frames with their priorities, oldest first, in bounded memory.
+
+        The specs and `batch_size` must agree. `max_length`, the device and all options may differ.
+        """
+        self._placement.require_one_shard("copy_from")
+        return copying.copy(self._open(source), self._adder, self._options)
 
     @do_not_convert
     def end_episodes(self, environments: Any = None) -> Any:
@@ -153,12 +174,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
                 'end_episodes needs an episode rule, but this buffer has windows="any". Give it '
                 "the fields of a Trajectory or the option autoreset, and another value of windows."
             )
-        count = self._options.batch_size * self._placement.reach
-        if environments is None:
-            return self._change(Shard.end_episodes, {"chosen": tf.ones([count], tf.bool)})
-        indices = checks.vector(checks.integers("environments", environments))
-        with checks.environments(indices, count):
-            return self._change(Shard.end_episodes, {"chosen": checks.mask_of(indices, count)})
+        return self._adder.end_episodes(environments)
 
     @do_not_convert
     def sample(
@@ -213,6 +229,19 @@ class PrioritizedReplay(checkpoint.Checkpointed):
         return self._look_up(Shard.priorities, keys)
 
     @do_not_convert
+    def keys(self, environment: Any) -> tf.Tensor:
+        """Returns the int64 keys of an environment's frames, oldest first. Not under XLA."""
+        ring, count = self._ring("keys"), self._options.batch_size
+        index = checks.integers("environment", environment)
+        if not index.shape.is_compatible_with([]):
+            raise ValueError(f"environment must be one index, not of shape {index.shape}.")
+        with checks.require(
+            (index >= 0) & (index < count), f"environment must be from 0 to {count - 1}."
+        ):
+            lane = tf.cast(tf.identity(tf.reshape(index, [1])), tf.int32)
+        return ring.from_oldest(tf.range(tf.gather(ring.lengths, lane)[0]), lane)[0][0]
+
+    @do_not_convert
     def read(self, keys: Any) -> tuple[Any, tf.Tensor]:
         """Returns the frames of `keys`, and which are still stored. The others are zeros."""
         self._placement.require_one_shard("read")
@@ -262,26 +291,47 @@ class PrioritizedReplay(checkpoint.Checkpointed):
         """Returns figures on the buffer's health, from a pass over the stored priorities."""
         return stats.merge(self._placement.run_each(Shard.stats))
 
-    # The TF-Agents adapter builds on the public methods, on `_options`, and on the next two.
+    # The TF-Agents adapter builds on the public methods, on `_options`, and on the next three.
 
     def _stored(self, method: str) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the keys and ids of all frames, as `[environments, frames]`, oldest first."""
         ring = self._ring(method)
-        return ring.from_oldest(tf.range(ring.longest))
+        return ring.from_oldest(tf.range(self._even_length(ring, method)))
 
     def _history(self, method: str) -> Any:
         """Returns all frames as they are at one moment, shaped `[environments, frames, ...]`."""
-        room = sizes.power_of_two(tf.cast(self._ring(method).longest, tf.int32))
+        room = sizes.power_of_two(tf.cast(self._even_length(self._ring(method), method), tf.int32))
         offsets = tf.range(tf.minimum(room, self._options.max_length), dtype=tf.int64)
         values, length = self._placement.run(Shard.history, offsets=offsets)
         return self._fields.pack([value[:, :length] for value in values])
 
+    def _open(self, source: Any) -> copying.Source:
+        """Returns the frames of a source of `copy_from`."""
+        if not isinstance(source, PrioritizedReplay):
+            raise TypeError(f"source must be a PrioritizedReplay, not {type(source).__name__}.")
+        if source._placement is self._placement:
+            raise ValueError("source is this buffer itself. Copy into another one.")
+        source._placement.require_one_shard("copy_from")
+        return copying.open_shard(source._placement, self._options)
+
     def _ring(self, method: str) -> Ring:
         self._placement.require_one_shard(method)
+        if tf.__internal__.get_enclosing_xla_context():
+            raise RuntimeError(
+                f"The shape of {method} depends on the content, so XLA cannot compile it. Call it "
+                "outside jit_compile=True."
+            )
         return self._placement.owner.writer.ring(self._placement.run(Shard.counters))
 
-    def _change(self, program: Program, split: Any = None, **arguments: Any) -> Any:
-        return sessions.after(self._placement.run_each(program, split, **arguments))
+    def _even_length(self, ring: Ring, method: str) -> tf.Tensor:
+        with checks.require(
+            tf.reduce_all(tf.equal(ring.lengths, ring.longest)),
+            f"{method} needs environments of equal length. Read each with keys and read.",
+        ):
+            return tf.identity(ring.longest)
+
+    def _change(self, program: Program, **arguments: Any) -> Any:
+        return sessions.after(self._placement.run_each(program, **arguments))
 
     def _look_up(self, program: Program, keys: tf.Tensor) -> Any:
         results = self._placement.run_padded(program, keys=checks.vector(keys))
@@ -299,12 +349,6 @@ class PrioritizedReplay(checkpoint.Checkpointed):
 
         weighted = self._placement.owner.sampler.mass_rule.weighted
         return self._placement.sizes.counted(draw, count)
-
-    def _require_storable(self, values: list[tf.Tensor]) -> contextlib.AbstractContextManager:
-        if not (demand := self._placement.owner.storage.demand):
-            return contextlib.nullcontext()
-        answers = self._placement.run_each(Shard.can_store, {"values": values})
-        return checks.require(tf.reduce_all(answers), demand)
 
     def _check_num_steps(self, num_steps: Any) -> int | None:
         fixed = self._options.num_steps

@@ -1,19 +1,20 @@
 """One device's part of a buffer. Each public method is the body of one XLA program."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from tfper._buffer.stats import ReplayStats
-from tfper._episodes.marks import Marks
+from tfper._episodes.marks import BREAK_AHEAD, Marks, Steps, has
 from tfper._inputs.options import Options
 from tfper._sampling.draws import Cause, Draw
 from tfper._sampling.sampler import Sampler
 from tfper._storage.plain import Plain
 from tfper._storage.stacks import Stacks
 from tfper._storage.storage import Storage
+from tfper._writing.plans import Plan
 from tfper._writing.ring import NO_KEY, Ring
-from tfper._writing.writers import LockstepWriter
+from tfper._writing.writers import LockstepWriter, UnevenWriter
 from tfper._xla import kernels
 from tfper._xla.arrays import Rows
 from tfper._xla.variables import Lifetime, Variables
@@ -27,7 +28,7 @@ class Shard:
     def __init__(self, variables: Variables, options: Options) -> None:
         self.variables, self.options = variables, options
         self.kind: object = options, variables.on_cpu
-        self.writer = LockstepWriter(variables, options)
+        self.writer = (LockstepWriter if options.lockstep else UnevenWriter)(variables, options)
         self.storage: Storage = (
             Stacks(variables, options)
             if options.frame_stack
@@ -39,18 +40,34 @@ class Shard:
         self._draws = variables.declare("draws", tf.int64)
         self.masked_rows = variables.declare("masked_rows", tf.int64)
 
-    def add(self, values: list[tf.Tensor], priorities: tf.Tensor | None) -> None:
-        plan = self.writer.plan()
-        steps = self.marks.follow(plan, values) if self.marks else None
-        self.storage.add(plan, values, steps)
-        self.sampler.add(plan, steps, priorities)
-        self.writer.commit(plan)
+    def add(
+        self, parcel: dict[str, Any], priorities: tf.Tensor | None, environments: tf.Tensor | None
+    ) -> None:
+        values = self.options.fields.parcels.unpack(parcel)
+        self._add(self.writer.plan_step(environments), values, priorities, None, None)
 
-    def can_store(self, values: list[tf.Tensor]) -> tf.Tensor:
-        plan = self.writer.plan()
-        return self.storage.meets_demand(
-            plan, values, self.marks.follow(plan, values) if self.marks else None
-        )
+    def add_sequence(self, default: tf.Tensor, **chunk: Any) -> tf.Tensor:
+        """Adds a chunk. Frames without a priority get `default`, or if that is negative the current
+        one. It is returned, for the next chunk."""
+        current = tf.bitcast(self.sampler.priorities.default(), tf.float32)
+        default = tf.where(default < 0, current, default)
+        self._add(*self._unroll(**chunk), tf.bitcast(default[0], tf.uint32))
+        return default
+
+    def can_add(self, trusted: tf.Tensor | None = None, **frames: Any) -> tf.Tensor:
+        """Whether the storage takes a step or, but for its first `trusted` steps, a chunk."""
+        if trusted is None:
+            plan, values, hints = (
+                self.writer.plan_step(frames["environments"]),
+                self.options.fields.parcels.unpack(frames["parcel"]),
+                None,
+            )
+        else:
+            plan, values, _, hints = self._unroll(**frames)
+        misfits = self.storage.misfits(plan, values, self._follow(plan, values, hints))
+        if trusted is not None:
+            misfits &= tf.range(plan.size) % (plan.size // int(plan.lanes.shape[0])) >= trusted
+        return ~tf.reduce_any(misfits)
 
     def end_episodes(self, chosen: tf.Tensor) -> None:
         self.sampler.end_episodes(self.writer.ring(), chosen)
@@ -91,10 +108,28 @@ class Shard:
         return self.storage.read(ring, slots, live), live
 
     def history(self, offsets: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """Returns each environment's frames, counted from its oldest, and how many it holds."""
+        """Returns each environment's frames, counted from its oldest, and how many all hold."""
         ring = self.writer.ring()
         slots, _ = ring.locate(ring.from_oldest(offsets)[0])
-        return self._read(ring, slots, tf.constant(True)), ring.longest
+        return self._read(ring, slots, tf.constant(True)), tf.reduce_min(ring.lengths)
+
+    def export(self, keys: tf.Tensor, kept: int) -> tuple[dict[str, Any], tf.Tensor]:
+        """Returns frames with priorities and the `kept` bits of their marks, and which live."""
+        ring = self.writer.ring()
+        slots, live = ring.locate(keys)
+        part = {
+            "values": self._read(ring, slots, tf.constant(True)),
+            "priorities": self.priorities(keys),
+        }
+        if self.marks:
+            part["hints"] = self.marks.stored.read(slots, lambda x: tf.cast(x, tf.int32) & kept)
+        return part, live
+
+    def broken_off(self) -> tf.Tensor:
+        """The environments whose stream breaks after their newest frame."""
+        if not self.marks:
+            return tf.zeros([self.options.batch_size], tf.bool)
+        return has(self.marks.newest.read(), BREAK_AHEAD)
 
     def priorities(self, keys: tf.Tensor) -> tf.Tensor:
         slots, live = self.writer.ring().locate(keys)
@@ -130,7 +165,8 @@ class Shard:
 
     def snapshot(self, names: list[str]) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
         """Returns a number that every add raises, and copies of some variables."""
-        return self.writer.ring().next_key, {n: self.variables.cells[n].read() for n in names}
+        adds, first_key = self.writer.counters()
+        return first_key + tf.reduce_sum(adds), {n: self.variables.cells[n].read() for n in names}
 
     def derive(self) -> None:
         """Recomputes all that a checkpoint leaves out."""
@@ -170,6 +206,40 @@ class Shard:
             broken_stacks=self.storage.num_broken(),
             bytes_held=tf.constant(self.variables.num_bytes, tf.int64),
         )
+
+    def _unroll(
+        self,
+        parcel: dict[str, Any],
+        priorities: tf.Tensor | None,
+        hints: tf.Tensor | None,
+        environments: tf.Tensor | None,
+        steps: tf.Tensor,
+    ) -> tuple[Plan, list[tf.Tensor], tf.Tensor | None, tf.Tensor | None]:
+        """Plans `[rows, room, ...]` frames, and joins those two axes."""
+        room = next(int(x.shape[1]) for x in tf.nest.flatten(parcel) if x is not None)
+        plan = self.writer.plan_sequence(environments, room, steps)
+
+        def unroll(x: tf.Tensor | None) -> tf.Tensor | None:
+            return None if x is None else tf.reshape(x, [plan.size, *x.shape.as_list()[2:]])
+
+        values = self.options.fields.parcels.unpack(tf.nest.map_structure(unroll, parcel))
+        return plan, values, unroll(priorities), unroll(hints)
+
+    def _add(
+        self,
+        plan: Plan,
+        values: list[tf.Tensor],
+        priorities: tf.Tensor | None,
+        hints: tf.Tensor | None,
+        default: tf.Tensor | None,
+    ) -> None:
+        steps = self._follow(plan, values, hints)
+        self.storage.add(plan, values, steps)
+        self.sampler.add(plan, steps, priorities, default)
+        self.writer.commit(plan)
+
+    def _follow(self, plan: Plan, values: list[tf.Tensor], hints: tf.Tensor | None) -> Steps | None:
+        return self.marks.follow(plan, values, hints) if self.marks else None
 
     def _choose(
         self,

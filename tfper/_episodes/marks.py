@@ -53,19 +53,26 @@ class Marks:
             "newest_marks", tf.uint32, [options.batch_size], BREAK_AHEAD
         )
 
-    def follow(self, plan: Plan, values: Sequence[tf.Tensor]) -> Steps:
-        """Marks the frames of an add. It changes nothing."""
+    def follow(self, plan: Plan, values: Sequence[tf.Tensor], hints: tf.Tensor | None) -> Steps:
+        """Marks the frames of an add, with any BREAK and BOUNDARY that `hints` already knows of."""
         newest = tf.cast(plan.load(self.newest), tf.int32)
-        return self.judge(values, lambda marks: plan.previous(marks, newest))
+        return self.judge(values, lambda marks: plan.previous(marks, newest), hints)
 
     def judge(
-        self, values: Sequence[tf.Tensor], previous: Callable[[tf.Tensor], tf.Tensor]
+        self,
+        values: Sequence[tf.Tensor],
+        previous: Callable[[tf.Tensor], tf.Tensor],
+        hints: tf.Tensor | None = None,
     ) -> Steps:
         """Marks frames. `previous` maps the marks known so far to those of the frames before."""
         end, terminal = self.stream.ends(values)
         marks = bit(end, END) + bit(terminal, TERMINAL)
         broken, after_end = has(previous(marks), BREAK_AHEAD), has(previous(marks), END)
-        boundary = self.stream.boundaries(values, after_end & ~broken) & ~end
+        known = tf.zeros_like(marks) if hints is None else hints
+        broken |= has(known, BREAK)
+        boundary = (
+            self.stream.boundaries(values, after_end & ~broken) | has(known, BOUNDARY)
+        ) & ~end
         marks += bit(boundary, BOUNDARY)
         after_episode = has(previous(marks), BOUNDARY) | (after_end & ~boundary)
         first = self.stream.firsts(values, after_episode & ~broken)

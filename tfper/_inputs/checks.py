@@ -105,20 +105,23 @@ def one_for_each(name: str, values: tf.Tensor, others: str, like: tf.Tensor) -> 
         return tf.reshape(values, [tf.size(like)])
 
 
-def environments(indices: tf.Tensor, count: int) -> contextlib.AbstractContextManager[None]:
-    """Requires a vector of indices to be in range or -1."""
-    return require(
-        tf.reduce_all((indices >= -1) & (indices < count)),
-        f"environments must be from 0 to {count - 1}, or -1 for one to skip.",
-    )
+def for_each_frame(name: str, values: Any, like: Any) -> Any:
+    """Returns real numbers shaped like two axes of `like`. In eager mode an array stays one."""
+    if not (
+        isinstance(values, np.ndarray) and values.dtype.kind in "iuf" and tf.executing_eagerly()
+    ):
+        values = reals(name, values)
+    shape = tf.TensorShape(like.shape)[:2]
+    if not shape.is_compatible_with(values.shape):
+        raise ValueError(
+            f"{name} has shape {values.shape}, but needs one value for each frame: shape {shape}."
+        )
+    return values if isinstance(values, np.ndarray) else tf.ensure_shape(values, shape)
 
 
-def mask_of(indices: tf.Tensor, count: int) -> tf.Tensor:
-    """Returns `count` flags, set at those of `indices` that are in range."""
-    places = tf.where((indices >= 0) & (indices < count), indices, count)
-    return (
-        tf.math.unsorted_segment_sum(tf.ones_like(places, tf.float32), places, count + 1)[:-1] > 0
-    )
+def size_of(values: Any, axis: int) -> int | tf.Tensor:
+    size = tf.TensorShape(values.shape).as_list()[axis]
+    return tf.shape(values)[axis] if size is None else size
 
 
 def vector(values: tf.Tensor) -> tf.Tensor:

@@ -1,13 +1,15 @@
 """The fields of a frame: a nest of specs as a flat list, and items checked against it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from tfper._inputs.parcels import Parcels
 from tfper._math import bits
 
+Leaf: TypeAlias = tf.Tensor | np.ndarray
 _Path = tuple[Any, ...]
 
 
@@ -21,6 +23,8 @@ class Fields:
             raise ValueError("data_spec has no fields. Give at least one tf.TensorSpec.")
         self.paths = [path for path, _ in leaves]
         self.specs = [_storable(_name("data_spec", path), spec) for path, spec in leaves]
+        self._shapes = [spec.shape.as_list() for spec in self.specs]
+        self.parcels = Parcels(self.specs)
         self.num_bytes = sum(map(bits.num_bytes, self.specs))
 
     def __eq__(self, other: object) -> bool:
@@ -39,12 +43,26 @@ class Fields:
         """Flattens `items` as deep as the spec goes, so a leaf may be a list."""
         return [leaf for _, leaf in _walk(self._structure, items, ())]
 
-    def flatten(self, items: Any, batch_size: int) -> list[tf.Tensor]:
-        """Returns `items` as tensors of the fields' types, each with a batch axis."""
-        return [
-            _convert(path, leaf, spec, batch_size)
-            for path, leaf, spec in zip(self.paths, self.leaves(items), self.specs, strict=True)
-        ]
+    def check(self, items: Any, outer: list[int | None]) -> list[Leaf]:
+        """Returns the fields of `items` as tensors or arrays, neither copied nor cast.
+
+        Args:
+          items: A nest like the spec.
+          outer: The sizes of the batch axis and any time axis. All fields must agree on a None.
+        """
+        return self.check_leaves(self.leaves(items), outer)
+
+    def check_leaves(self, leaves: list[Any], outer: list[int | None]) -> list[Leaf]:
+        checked = []
+        for path, leaf, spec, inner in zip(
+            self.paths, leaves, self.specs, self._shapes, strict=True
+        ):
+            leaf = _check_shape(path, _check_type(path, leaf, spec.dtype), outer, inner)
+            if None in outer:
+                sizes = leaf.shape if isinstance(leaf, np.ndarray) else leaf.shape.as_list()
+                outer = list(sizes[: len(outer)])
+            checked.append(leaf)
+        return checked
 
     def pack(self, values: Sequence[Any]) -> Any:
         return tf.nest.pack_sequence_as(self._structure, values)
@@ -90,39 +108,50 @@ def _storable(name: str, spec: Any) -> tf.TensorSpec:
     return tf.TensorSpec(spec.shape, dtype)
 
 
-def _convert(path: _Path, value: Any, spec: tf.TensorSpec, batch_size: int) -> tf.Tensor:
-    if not isinstance(value, tf.Tensor):
-        value = _to_tensor(_name("items", path), value, spec.dtype)
-    if value.dtype != spec.dtype:
-        raise _wrong_dtype(_name("items", path), value.dtype.name, spec.dtype)
-    shape = [batch_size, *spec.shape.as_list()]
-    if value.shape.rank is not None and value.shape.as_list() == shape:
-        return value
-    if not value.shape.is_compatible_with(shape):
+def _check_shape(path: _Path, leaf: Leaf, outer: list[int | None], inner: list[int]) -> Leaf:
+    shape, is_array = outer + inner, isinstance(leaf, np.ndarray)
+    if is_array and list(leaf.shape) == shape:
+        return leaf
+    if not tf.TensorShape(leaf.shape).is_compatible_with(shape):
+        rows = "" if outer[0] is None else f" of {outer[0]} environments"
+        steps = ", a time axis of one length in all fields" * (len(outer) > 1)
         raise ValueError(
-            f"{_name('items', path)} has shape {value.shape}, but needs {tuple(shape)}: a batch "
-            f"axis of {batch_size} environments, then the spec's shape."
+            f"{_name('items', path)} has shape {leaf.shape}, but needs {tuple(shape)}: a batch "
+            f"axis{rows}{steps}, then the spec's shape."
         )
-    return tf.ensure_shape(value, shape)
+    return (
+        leaf
+        if is_array or tf.TensorShape(leaf.shape).is_fully_defined()
+        else tf.ensure_shape(leaf, shape)
+    )
 
 
-def _to_tensor(name: str, value: Any, dtype: tf.DType) -> tf.Tensor:
-    """Casts arrays and lists to `dtype`, provided that this loses nothing but precision."""
+def _check_type(path: _Path, value: Any, dtype: tf.DType) -> Leaf:
+    """Takes arrays and lists that can be cast to `dtype` with no loss but of precision."""
+    if type(value) is not np.ndarray and not isinstance(value, tf.Tensor):
+        value = _to_leaf(_name("items", path), value, dtype)
+    if not isinstance(value, np.ndarray):
+        if value.dtype != dtype:
+            raise _wrong_dtype(_name("items", path), value.dtype.name, dtype)
+    elif value.dtype != dtype.as_numpy_dtype and value.size:
+        kinds = "iufc" if dtype.is_complex else "iuf" if dtype.is_floating else "iu"
+        if dtype.is_bool or value.dtype.kind not in kinds:
+            raise _wrong_dtype(_name("items", path), value.dtype.name, dtype)
+        if dtype.is_integer and not dtype.min <= int(value.min()) <= int(value.max()) <= dtype.max:
+            raise ValueError(
+                f"{_name('items', path)} has values outside the range of {dtype.name}. Widen "
+                "the spec."
+            )
+    return value
+
+
+def _to_leaf(name: str, value: Any, dtype: tf.DType) -> Leaf:
     try:
         if not isinstance(value, np.ndarray) and any(map(tf.is_tensor, tf.nest.flatten(value))):
             return tf.convert_to_tensor(value, dtype_hint=dtype)
-        array = np.asarray(value)
+        return np.asarray(value)
     except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
         raise ValueError(f"{name} must be an array of {dtype.name}: {error}") from None
-    if array.dtype == dtype.as_numpy_dtype:
-        return tf.constant(array)
-    kinds = "iufc" if dtype.is_complex else "iuf" if dtype.is_floating else "iu"
-    if dtype.is_bool or array.dtype.kind not in kinds:
-        raise _wrong_dtype(name, array.dtype.name, dtype)
-    cast = array.astype(dtype.as_numpy_dtype)
-    if dtype.is_integer and not np.array_equal(cast, array):
-        raise ValueError(f"{name} has values outside the range of {dtype.name}. Widen the spec.")
-    return tf.constant(cast)
 
 
 def _wrong_dtype(name: str, found: str, dtype: tf.DType) -> TypeError:

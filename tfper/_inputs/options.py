@@ -42,6 +42,7 @@ class Options:
     frame_stack: Any
     autoreset: Any
     num_steps: int | None
+    lockstep: bool
     overlooks_flags: bool = dataclasses.field(default=False, compare=False)
     """Whether the spec has Gymnasium's flags, and no option says what to do with them."""
 
@@ -57,8 +58,9 @@ class Options:
         checks.choice("windows", self.windows, (None, "n_step", "in_episode", "padded", "any"))
         checks.choice("normalize", self.normalize, ("batch", "buffer"))
         checks.choice("new_priority", self.new_priority, ("max_seen", "max_stored"))
-        checks.choice("stratified", self.stratified, (True, False))
-        self.stratified = bool(self.stratified)
+        for name in ("stratified", "lockstep"):
+            checks.choice(name, getattr(self, name), (True, False))
+            setattr(self, name, bool(getattr(self, name)))
         if self.capacity > levels.MAX_CAPACITY:
             raise ValueError(
                 f"The capacity, batch_size * max_length, must be at most 2^30, not {self.capacity}."

@@ -40,7 +40,8 @@ def encode(values: tf.Tensor, spec: tf.TensorSpec, dtype: tf.DType) -> tf.Tensor
 
 def decode(rows: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
     """Undoes `encode`."""
-    count, own = tf.shape(rows)[0], unit(spec)
+    count, own = rows.shape.as_list()[0], unit(spec)
+    count = tf.shape(rows)[0] if count is None else count
     units = tf.reshape(tf.bitcast(rows, own), [count, rows.shape[1] * rows.dtype.size // own.size])
     units = units[:, : width(spec, own)]
     real = spec.dtype.real_dtype

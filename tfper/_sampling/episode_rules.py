@@ -94,6 +94,7 @@ class Padded(EpisodeRule):
         before = plan.load(self._running)
 
         def finish() -> None:
+            refresh(plan.slots)
             has_ended = plan.load(self._running) <= tf.cast(plan.steps, tf.int64)
             lengths = tf.where(has_ended & (plan.steps > 0), before, tf.zeros_like(before))
             self._allow_tails(plan.after, plan.before.newest(plan.lanes), lengths, refresh)

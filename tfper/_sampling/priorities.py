@@ -34,11 +34,11 @@ class Priorities:
     ) -> tf.Tensor:
         return self._bits.read(slots, then)
 
-    def add(self, plan: Plan, errors: tf.Tensor | None) -> None:
-        """Gives new frames their own priorities, or else the default."""
-        bits = tf.fill([plan.size], self._default())
+    def add(self, plan: Plan, errors: tf.Tensor | None, default: tf.Tensor | None) -> None:
+        """Gives new frames their own priorities, or else `default`, or else today's."""
+        bits = tf.fill([plan.size], self.default() if default is None else default)
         if errors is not None:
-            given, accepted = self._screen(errors, tf.constant(True), tf.constant(False))
+            given, accepted = self._screen(errors, plan.real, tf.constant(False))
             bits = tf.where(accepted, given, bits)
         self._bits.write(plan.slots, bits)
 
@@ -60,7 +60,8 @@ class Priorities:
         if self._max_stored:
             self._max_stored.refresh(slots, read)
 
-    def _default(self) -> tf.Tensor:
+    def default(self) -> tf.Tensor:
+        """The priority that a new frame would now get."""
         if not self._max_stored:
             return self._max_seen.read()
         largest = self._max_stored.value()

@@ -35,17 +35,23 @@ class Sampler:
         if options.normalize == "buffer":
             self._least_mass = Extreme(variables, "least_mass", levels.MIN, options.capacity)
 
-    def add(self, plan: Plan, steps: Steps | None, errors: tf.Tensor | None) -> None:
+    def add(
+        self,
+        plan: Plan,
+        steps: Steps | None,
+        errors: tf.Tensor | None,
+        default: tf.Tensor | None = None,
+    ) -> None:
         """Ends the windows that start where the new frames go, and opens those they complete."""
         finish = self.windows.prepare(plan, lambda slots: self._refresh(plan.after, slots))
 
         def write() -> tf.Tensor:
-            changed = self.windows.add(plan, steps)
-            self.priorities.add(plan, errors)
-            self._refresh_leaves(plan.after, *changed)
-            return tf.concat([slots.indices for slots in changed], 0)
+            completed = self.windows.add(plan, steps)
+            self.priorities.add(plan, errors, default)
+            self.nodes.clear_and_write(plan.slots, completed, self._leaves(plan.after, completed))
+            return tf.concat([plan.slots.indices, completed.indices], 0)
 
-        apart = self.windows.reads_before_writing
+        apart = self.windows.reads_before_writing or plan.slots.start is None
         slots = write() if apart else kernels.merged(self._variables, plan.size, write)
         self._refresh_extremes(plan.after, slots)
         finish()
@@ -116,16 +122,12 @@ class Sampler:
         mass = self.mass_rule.mass(self.priorities.read(slots))
         return ops.materialize_gathered(tf.where(allowed, mass, 0.0))
 
-    def _refresh(self, ring: Ring, slots: Rows) -> None:
-        self._refresh_leaves(ring, slots)
-        self._refresh_extremes(ring, slots.indices)
+    def _leaves(self, ring: Ring, slots: Rows) -> tf.Tensor:
+        return self._masses(slots.indices, self.windows.allowed(ring, slots.indices))
 
-    def _refresh_leaves(self, ring: Ring, *groups: Rows) -> None:
-        """Recomputes the leaves of equally many slots in each group."""
-        slots = tf.concat([group.indices for group in groups], 0)
-        mass = self._masses(slots, self.windows.allowed(ring, slots))
-        for group, part in zip(groups, tf.split(mass, len(groups)), strict=True):
-            self.nodes.write(group, part)
+    def _refresh(self, ring: Ring, slots: Rows) -> None:
+        self.nodes.write(slots, self._leaves(ring, slots))
+        self._refresh_extremes(ring, slots.indices)
 
     def _refresh_extremes(self, ring: Ring, slots: tf.Tensor) -> None:
         def read(slots: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -44,12 +44,12 @@ class Windows:
         self.num_allowed.add(-plan.slots.count(self.allowed(plan.before, plan.slots.indices)))
         return lambda: None
 
-    def add(self, plan: Plan, steps: Steps | None) -> list[Rows]:
-        """Takes in new frames. Returns their slots, and those of the windows they complete."""
+    def add(self, plan: Plan, steps: Steps | None) -> Rows:
+        """Takes in new frames. Returns the slots of the windows that they complete."""
         opened = 0 if steps is None else self._note(plan, steps)
         completed = plan.back(self.num_steps - 1)
         self.num_allowed.add(opened + self.settle(plan.after, completed))
-        return [plan.slots, completed]
+        return completed
 
     def end_episodes(self, ring: Ring, chosen: tf.Tensor, refresh: Refresh) -> None:
         assert self._marks

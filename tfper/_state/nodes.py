@@ -60,20 +60,31 @@ class Nodes:
         def write_run(nodes: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
             return levels.write_leaf_run(self.layout, self.reduction, nodes, start, values)
 
-        def scatter(nodes: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
-            nodes = ops.scatter(nodes, self.layout.first_leaf + indices, values)
-            return levels.update_ancestors(self.layout, self.reduction, nodes, indices)
-
         if leaves.start is not None:
             self.array.modify(write_run, leaves.start)
         else:
-            self.array.modify(scatter, leaves.indices)
+            self.array.write(Rows(self.layout.first_leaf + leaves.indices), values)
+            self._update_ancestors(leaves.indices)
+
+    def clear_and_write(self, cleared: Rows, leaves: Rows, values: tf.Tensor) -> None:
+        """Sets the used leaves of `cleared` to zero, and then does as `write`."""
+        zeros = tf.zeros_like(cleared.indices, self.array.dtype)
+        if cleared.start is not None:
+            self.write(cleared, zeros)
+            self.write(leaves, values)
+            return
+        self.array.write(Rows(self.layout.first_leaf + cleared.indices, cleared.used), zeros)
+        self.array.write(Rows(self.layout.first_leaf + leaves.indices), values)
+        self._update_ancestors(tf.concat([cleared.indices, leaves.indices], 0))
 
     def write_largest(self, leaves: Rows, values: tf.Tensor) -> None:
         """Sets the used leaves. Of duplicates the largest value wins."""
         places = Rows(self.layout.first_leaf + leaves.indices, leaves.used)
         self.array.write_largest(places, values, -float("inf"))
+        self._update_ancestors(leaves.indices)
+
+    def _update_ancestors(self, leaves: tf.Tensor) -> None:
         self.array.modify(
             lambda nodes, at: levels.update_ancestors(self.layout, self.reduction, nodes, at),
-            leaves.indices,
+            leaves,
         )

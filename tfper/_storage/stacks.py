@@ -47,14 +47,15 @@ class Stacks(Storage):
 
     def add(self, plan: Plan, values: Sequence[tf.Tensor], steps: Steps | None) -> None:
         reach, broken = self._inspect(plan, values, steps)
-        self._broken.add(plan.slots.count(broken))
+        self._broken.add(tf.reduce_sum(tf.cast(broken, tf.int32)))
         self._frames.add(plan, self._replace(values, reach), steps)
         longer, (*older, newest) = plan.longer(self._size - 1), self._split(values[self._field])
         if older:  # An environment's first frame may be mid-episode, so it brings all its images.
             ring = longer.before
             slots = ring.earlier(ring.newest(plan.lanes), self._steps_back()[1:])
+            firsts = list(map(plan.firsts, older))
             used = tf.tile(plan.opens_ring, [len(older)])
-            self._images.write(Rows(tf.reshape(slots, [-1]), used), [tf.concat(older, 0)])
+            self._images.write(Rows(tf.reshape(slots, [-1]), used), [tf.concat(firsts, 0)])
         self._images.add(longer, [newest], steps)
 
     def read(self, ring: Ring, slots: tf.Tensor, valid: tf.Tensor) -> list[tf.Tensor]:
@@ -67,10 +68,8 @@ class Stacks(Storage):
         (images,) = self._images.read(longer, tf.reshape(places, [-1]), tf.reshape(valid, [-1]))
         return self._replace(values, tf.concat(tf.split(images, self._size), self._axis))
 
-    def meets_demand(
-        self, plan: Plan, values: Sequence[tf.Tensor], steps: Steps | None
-    ) -> tf.Tensor:
-        return ~tf.reduce_any(self._inspect(plan, values, steps)[1])
+    def misfits(self, plan: Plan, values: Sequence[tf.Tensor], steps: Steps | None) -> tf.Tensor:
+        return self._inspect(plan, values, steps)[1]
 
     def num_broken(self) -> tf.Tensor:
         return self._broken.read()
@@ -85,13 +84,16 @@ class Stacks(Storage):
         *older, newest = self._split(values[self._field])
         padding = newest if self._repeats else tf.zeros_like(newest)
         restarted = self._same(older, [padding] * len(older)) & marks.has(steps.marks, marks.START)
-        continued = self._same(older, self._split(previous)[1:]) | plan.opens_ring
+        continued = self._same(older, self._split(previous)[1:])
+        continued |= plan.previous(tf.zeros([plan.size], tf.bool), plan.opens_ring)
 
         reach = self._frames.read(ring, slots, always)[self._field]
         reach = plan.since(
             restarted | steps.first, tf.where(plan.opens_ring, self._size, reach + 1)
         )
-        return tf.minimum(reach, self._size - 1), ~(restarted | (continued & ~steps.first))
+        return tf.minimum(reach, self._size - 1), plan.real & ~(
+            restarted | (continued & ~steps.first)
+        )
 
     def _same(self, these: list[tf.Tensor], those: list[tf.Tensor]) -> tf.Tensor:
         same = tf.constant(True)

@@ -27,10 +27,9 @@ class Storage(abc.ABC):
     def read(self, ring: Ring, slots: tf.Tensor, valid: tf.Tensor) -> list[tf.Tensor]:
         """Returns the fields of a vector of slots, or zeros where `valid` does not hold."""
 
-    def meets_demand(
-        self, plan: Plan, values: Sequence[tf.Tensor], steps: Steps | None
-    ) -> tf.Tensor:
-        return tf.constant(True)
+    def misfits(self, plan: Plan, values: Sequence[tf.Tensor], steps: Steps | None) -> tf.Tensor:
+        """Which frames of an add would not meet the demand."""
+        return tf.zeros([plan.size], tf.bool)
 
     def num_broken(self) -> tf.Tensor:
         """How many frames were added that did not meet the demand."""

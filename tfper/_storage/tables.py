@@ -94,12 +94,9 @@ class _Piece:
 
     def write(self, slots: Rows, rows: tf.Tensor) -> None:
         if self._flat:
-            slots = Rows(
-                tf.reshape(self._elements(slots.indices), [-1]),
-                None if slots.used is None else tf.repeat(slots.used, self._stride),
-                None if slots.start is None else slots.start * self._stride,
-            )
-        self._data.write(slots, self.cut_from(rows))
+            self._data.write_runs(slots, rows[:, self._columns])
+        else:
+            self._data.write(slots, self.cut_from(rows))
 
     def read(self, slots: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
         def gather(data: tf.Tensor, slots: tf.Tensor) -> tf.Tensor:

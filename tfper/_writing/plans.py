@@ -1,10 +1,12 @@
 """The plan of one add: where its frames go, and how they follow one another."""
 
 import dataclasses
+import functools
 
 import tensorflow as tf
 
 from tfper._writing.ring import Ring
+from tfper._xla import ops
 from tfper._xla.arrays import Rows
 from tfper._xla.variables import Cell
 
@@ -32,13 +34,18 @@ class Plan:
         return tf.ones([self.before.environments], tf.int32)
 
     @property
+    def real(self) -> tf.Tensor:
+        """Which frames are added, if only to be overwritten by later ones. The rest is filler."""
+        return tf.constant(True)
+
+    @property
     def slots(self) -> Rows:
         return Rows.run(self.before.head, self.size)
 
     @property
     def opens_ring(self) -> tf.Tensor:
         """Whether each lane's first frame is its environment's first since the last clear."""
-        return tf.fill([self.before.environments], tf.equal(self.before.adds, 0))
+        return tf.equal(self.before.adds_of(self.lanes), 0)
 
     def back(self, steps: tf.Tensor | int) -> Rows:
         """For each frame, the slot that was filled `steps` (at most the length) adds before it."""
@@ -58,6 +65,10 @@ class Plan:
         """Sets that part to the value, among one for each frame, of the lane's last frame."""
         cell.assign(values)
 
+    def firsts(self, values: tf.Tensor) -> tf.Tensor:
+        """Of a value for each frame, returns that of each lane's first."""
+        return values
+
     def previous(self, values: tf.Tensor, carried: tf.Tensor) -> tf.Tensor:
         """Gives each frame the value of the one before it. A lane's first frame gets `carried`."""
         return carried
@@ -65,3 +76,72 @@ class Plan:
     def since(self, flags: tf.Tensor, carried: tf.Tensor) -> tf.Tensor:
         """Counts the steps since the last flagged frame. A lane's count starts at `carried`."""
         return tf.where(flags, tf.zeros_like(carried), carried)
+
+
+@dataclasses.dataclass(frozen=True)
+class SequencePlan(Plan):
+    """Up to `room` frames for each of some environments, lane after lane.
+
+    Of a lane that is longer than the ring, only the frames that outlast the add are written.
+    """
+
+    environments: tf.Tensor
+    counts: tf.Tensor
+    room: int
+
+    @property
+    def lanes(self) -> tf.Tensor:
+        return self.environments
+
+    @property
+    def size(self) -> int:
+        return int(self.environments.shape[0]) * self.room
+
+    @property
+    def steps(self) -> tf.Tensor:
+        return self.counts
+
+    @property
+    def real(self) -> tf.Tensor:
+        return tf.reshape(tf.range(self.room) < self.counts[:, None], [-1])
+
+    @functools.cached_property
+    def slots(self) -> Rows:
+        ring, times = self.before, tf.range(self.room)
+        ahead = tf.truncatemod(times, ring.length) if self.room > ring.length else times
+        slots = ring.later(ops.materialize(ring.newest(self.lanes))[:, None], ahead + 1)
+        lasts = tf.reshape(times >= self.counts[:, None] - ring.length, [-1])
+        return Rows(*map(ops.materialize, (tf.reshape(slots, [-1]), self.real & lasts)))
+
+    @property
+    def opens_ring(self) -> tf.Tensor:
+        return super().opens_ring & (self.counts > 0)
+
+    def back(self, steps: tf.Tensor | int) -> Rows:
+        slots = self.slots
+        return Rows(self.before.earlier(slots.indices, steps), slots.used)
+
+    def load(self, cell: Cell) -> tf.Tensor:
+        return tf.gather(cell.read(), self.lanes)
+
+    def store(self, cell: Cell, values: tf.Tensor) -> None:
+        lasts = tf.gather(values, tf.range(0, self.size, self.room) + self.counts - 1)
+        lanes = tf.where(self.counts > 0, self.lanes, ops.DROP)
+        cell.assign(ops.scatter(cell.read(), lanes, lasts))
+
+    def firsts(self, values: tf.Tensor) -> tf.Tensor:
+        return values[:: self.room]
+
+    def previous(self, values: tf.Tensor, carried: tf.Tensor) -> tf.Tensor:
+        shape = values.shape.as_list()
+        by_lane = tf.reshape(values, [self.size // self.room, self.room, *shape[1:]])
+        return tf.reshape(tf.concat([carried[:, None], by_lane[:, :-1]], 1), shape)
+
+    def since(self, flags: tf.Tensor, carried: tf.Tensor) -> tf.Tensor:
+        times = tf.range(self.room)
+        flagged = tf.where(tf.reshape(flags, [-1, self.room]), times, -1)
+        for shift in (1 << doubling for doubling in range((self.room - 1).bit_length())):
+            earlier = tf.pad(flagged[:, :-shift], [[0, 0], [shift, 0]], constant_values=-1)
+            flagged = ops.materialize(tf.maximum(flagged, earlier))  # A running maximum.
+        starts = tf.where(flagged < 0, -carried[:, None], tf.cast(flagged, carried.dtype))
+        return tf.reshape(tf.cast(times, carried.dtype) - starts, [-1])

@@ -46,7 +46,12 @@ class Ring:
     @property
     def extent(self) -> tf.Tensor:
         """No frame lies in this slot or beyond it."""
-        return self.size
+        return tf.cast(self.longest, tf.int32) * self.environments
+
+    @property
+    def lengths(self) -> tf.Tensor:
+        """The number of frames that each environment holds, as int64."""
+        return tf.minimum(self.adds_of(tf.range(self.environments)), self.length)
 
     @property
     def longest(self) -> tf.Tensor:
@@ -62,6 +67,9 @@ class Ring:
     def head(self) -> tf.Tensor:
         """The first slot that the next add fills."""
         return tf.cast(tf.truncatemod(self.adds, self.length), tf.int32) * self.environments
+
+    def adds_of(self, environments: tf.Tensor) -> tf.Tensor:
+        return tf.fill(tf.shape(environments), self.adds)
 
     def longer(self, steps: int) -> "Ring":
         """The ring that the same adds would have filled, had it room for `steps` more."""
@@ -104,11 +112,13 @@ class Ring:
         live = (keys < self.next_key) & (keys >= self.next_key - tf.cast(self.size, tf.int64))
         return self._ages(tf.where(live, tf.cast(self.next_key - 1 - keys, tf.int32), 0)), live
 
-    def from_oldest(self, offsets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns `[environments, offsets]` keys and ids, counted from the oldest stored frames."""
-        ids = self.adds - self.longest + offsets
-        lanes = tf.range(self.environments, dtype=tf.int64)[:, None]
-        return self.first_key + ids * self.environments + lanes, ids + 0 * lanes
+    def from_oldest(
+        self, offsets: tf.Tensor, lanes: tf.Tensor | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns `[lanes, offsets]` keys and ids, counted from the oldest frames. None is all."""
+        lanes = tf.range(self.environments) if lanes is None else lanes
+        ids = tf.maximum(self.adds_of(lanes) - self.length, 0)[:, None] + offsets
+        return self.first_key + ids * self.environments + tf.cast(lanes, tf.int64)[:, None], ids
 
     def fold(
         self,

@@ -68,6 +68,17 @@ class Array:
         else:
             self.modify(lambda old, at: ops.scatter(old, _dropping(at, rows), values), rows.indices)
 
+    def write_runs(self, rows: Rows, values: tf.Tensor) -> None:
+        """Like `write`, for a vector that holds the `[n, width]` values of its rows end to end."""
+        width = int(values.shape[1])
+        if rows.start is not None:
+            self.write(Rows(rows.indices, start=rows.start * width), tf.reshape(values, [-1]))
+        else:
+            self.modify(
+                lambda old, at: ops.scatter_runs(old, _dropping(at, rows), values),
+                rows.indices * width,
+            )
+
     def write_largest(self, rows: Rows, values: tf.Tensor, lowest: float) -> None:
         """Replaces the used elements. Of duplicates the largest value wins."""
         self.modify(

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.compiler.xla import xla_data_pb2
 
 DROP = -1
 """The index of a row that `scatter` leaves out."""
@@ -59,6 +60,20 @@ def scatter(
     """Replaces rows of `array`. Duplicate indices must bring equal rows: no device has to agree
     with another on which one wins."""
     return op(array, indices[:, None], rows)
+
+
+def scatter_runs(array: tf.Tensor, starts: tf.Tensor, runs: tf.Tensor) -> tf.Tensor:
+    """Writes each of `[n, width]` runs into a vector, with one index for the whole run."""
+    element = tf.TensorSpec([], array.dtype)
+    replace = tf.function(lambda old, new: new, autograph=False).get_concrete_function(
+        element, element
+    )
+    axes = xla_data_pb2.ScatterDimensionNumbers(
+        update_window_dims=[1], scatter_dims_to_operand_dims=[0], index_vector_dim=1
+    )
+    result = xla.scatter(array, starts[:, None], runs, replace, axes)
+    result.set_shape(array.shape)
+    return result
 
 
 def scatter_largest(

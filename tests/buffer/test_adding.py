@@ -1,0 +1,181 @@
+"""Sequences, and environments that go at their own pace."""
+
+import re
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfper
+from tests.support import buffers, resume
+from tests.support.buffers import NUMBER, InMode, by_item, numbers, state
+from tfper._buffer import adding
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(adding, "_CHUNK_FRAMES", 1)
+
+
+def stored(buffer, environments=3):
+    buffer = getattr(buffer, "target", buffer)
+    return [buffer.read(buffer.keys(i))[0].numpy().tolist() for i in range(environments)]
+
+
+def sequence(times):
+    steps = [resume.frames(time) for time in times]
+    fields = {
+        name: np.stack([step[name] for step in steps], 1) for name in steps[0] if name != "extra"
+    }
+    return {
+        **fields,
+        "extra": tuple(
+            np.stack(part, 1) for part in zip(*[s["extra"] for s in steps], strict=True)
+        ),
+    }
+
+
+@pytest.mark.parametrize("chunks", ["one", "several"])
+def test_a_sequence_leaves_every_variable_as_single_adds_would(mode, chunks, request):
+    if chunks == "several":
+        request.getfixturevalue("short_chunks")
+    stepped, loaded = (
+        tfper.PrioritizedReplay(resume.SPEC, 2, 7, seed=0, frame_stack=2, num_steps=3)
+        for _ in range(2)
+    )
+    priorities = np.float32(np.random.default_rng(0).uniform(0, 9, (2, 22)))
+    for time in range(22):
+        stepped.add_batch(resume.frames(time), priorities[:, time])
+    caller = InMode(mode, loaded)
+    for times in range(11), range(11, 22):  # Each is longer than the ring.
+        items = tf.nest.map_structure(
+            lambda x, s: x.astype(s.dtype.as_numpy_dtype), sequence(times), resume.SPEC
+        )
+        caller.add_sequence(items, priorities[:, times])
+    assert state(loaded) == state(stepped)
+
+
+@pytest.mark.parametrize("new_priority", ["max_seen", "max_stored"])
+def test_the_default_priority_is_that_before_the_call(new_priority, short_chunks):
+    buffer = numbers(16, new_priority=new_priority)
+    buffer.add_sequence([range(10)], [[9] + [np.nan] * 9])
+    assert buffer.priorities(range(10)).numpy().tolist() == [9] + [1] * 9
+    assert buffer.stats().nonfinite_updates == 9
+
+
+def test_ever_new_lengths_cause_few_compilations():
+    buffer = numbers(4099)
+    for steps in range(41):
+        buffer.add_sequence(np.full((1, steps), steps))
+    assert len(buffers.traces(buffer)) == 7
+    assert stored(buffer, 1) == [[steps for steps in range(41) for _ in range(steps)]]
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_rows_and_steps_may_be_known_only_at_run_time(jit):
+    buffer, matrix = (
+        numbers(99, environments=3, lockstep=False),
+        tf.TensorSpec([None, None], tf.int64),
+    )
+
+    @tf.function(input_signature=[matrix, matrix, tf.TensorSpec([None], tf.int32)], jit_compile=jit)
+    def add(items, priorities, environments):
+        buffer.add_sequence(items, priorities, environments=environments)
+
+    add([range(70)], [range(70)], [2])
+    add([[7], [8]], [[1], [1]], [2, 0])
+    assert stored(buffer) == [[8], [], [*range(70), 7]]
+    assert buffer.priorities(buffer.keys(2)).numpy().tolist() == [*range(70), 1]
+    if not jit:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="numbers of rows or steps"):
+            add([[1, 2]], [[1]], [0])
+
+
+def test_each_environment_keeps_its_own_latest_frames(mode):
+    buffer = numbers(3, mode, environments=3, lockstep=False)
+    buffer.add_sequence(np.int64([[1, 2], [3, 4]]), environments=np.int64([2, -1]))
+    for number in range(10, 15):
+        buffer.add_batch(np.int64([0, number]), environments=np.int64([-1, 0]))
+    assert stored(buffer) == [[12, 13, 14], [], [1, 2]]
+    assert by_item(buffer, "ids", num_steps=2) == {12: [2, 3], 13: [3, 4], 1: [0, 1]}
+    old = np.concatenate([getattr(buffer, "target", buffer).keys(i) for i in range(3)])
+    buffer.clear()
+    buffer.add_batch(np.int64([5, 6, 7]))
+    assert not buffer.read(old)[1].numpy().any()
+    assert buffer.num_frames() == 3
+
+
+@pytest.mark.parametrize("wrong", [1, 3, -2, 2**32])
+def test_a_duplicate_or_unknown_environment(mode, wrong):
+    buffer = numbers(3, mode, environments=3, lockstep=False)
+    before = state(buffer)
+    if mode == "xla":
+        buffer.add_batch(np.int64([5, 6]), environments=np.int64([1, wrong]))
+        assert stored(buffer) == [[], [5], []]
+    else:
+        with pytest.raises(
+            tf.errors.InvalidArgumentError, match="environments must be from 0 to 2"
+        ):
+            buffer.add_batch(np.int64([5, 6]), environments=np.int64([1, wrong]))
+        assert state(buffer) == before
+
+
+@pytest.mark.parametrize(
+    ("items", "options", "words"),
+    [
+        ({"a": [1, 2], "b": [1, 2]}, {}, "a time axis"),
+        ({"a": np.ones((2, 3), int), "b": np.ones((2, 4), int)}, {}, "items['b'] has shape (2, 4)"),
+        ({"a": [[1]] * 2, "b": [[1]] * 2}, {"priorities": [1, 1]}, "priorities has shape"),
+        ({"a": [[1]] * 2, "b": [[1]] * 2}, {"environments": [0, 1]}, "lockstep=False"),
+        ({"a": [[1] * 9] * 2, "b": [[1] * 8 + [256]] * 2}, {}, "outside the range of uint8"),
+    ],
+)
+def test_a_bad_sequence_is_named_and_changes_nothing(items, options, words, short_chunks):
+    buffer = tfper.PrioritizedReplay({"a": NUMBER, "b": tf.TensorSpec([], tf.uint8)}, 2, 4)
+    before = state(buffer)
+    with pytest.raises(ValueError, match=re.escape(words)):
+        buffer.add_sequence(items, **options)
+    buffer.add_sequence({"a": [[], []], "b": np.zeros((2, 0))}, np.zeros((2, 0)))
+    assert state(buffer) == before
+
+
+@pytest.mark.parametrize("wrong", [1, 3, 4, 10])
+def test_a_broken_stack_in_any_chunk_changes_nothing(wrong, short_chunks):
+    buffer = tfper.PrioritizedReplay(resume.SPEC, 2, 7, seed=0, frame_stack=2, num_steps=3)
+    items, before = sequence(range(11)), state(buffer)
+    items["observation"][1, wrong, 5, 0] ^= 1
+    with pytest.raises(tf.errors.InvalidArgumentError, match="frame_stack=2"):
+        buffer.add_sequence(items)
+    assert state(buffer) == before
+
+
+def test_the_host_reaches_the_environments_of_every_shard():
+    strategy = buffers.mirrored(2)
+    with strategy.scope():
+        buffer = numbers(4, environments=2, lockstep=False)
+    buffer.add_sequence([[1, 2, 3], [4, 5, 6]], environments=[3, 0])
+    buffer.add_batch([7], environments=[2])
+    shards = strategy.run(lambda: tf.concat([buffer.read(buffer.keys(i))[0] for i in (0, 1)], 0))
+    assert [shard.numpy().tolist() for shard in shards.values] == [[4, 5, 6], [7, 1, 2, 3]]
+
+
+def test_gather_all_refuses_environments_of_unequal_length():
+    buffer = tfper.TFPrioritizedReplayBuffer(NUMBER, 2, 2, lockstep=False)
+    buffer.add_sequence([[1, 2, 3]], environments=[0])
+    for call in buffer.gather_all, lambda: list(buffer.as_dataset(single_deterministic_pass=True)):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Read each with keys"):
+            call()
+    buffer.add_sequence([[4, 5]], environments=[1])
+    assert buffer.gather_all().numpy().tolist() == [[2, 3], [4, 5]]
+
+
+def test_keys_checks_its_argument_and_its_caller():
+    buffer = numbers(3)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="environment must be from 0 to 0"):
+        buffer.keys(1)
+    with pytest.raises(RuntimeError, match="outside jit_compile"):
+        InMode("xla", buffer).keys(0)
+    buffer.add_sequence([[5, 6, 7, 8]])
+    keys = InMode("graph", buffer).keys(tf.constant(0))
+    items, live = InMode("xla", buffer).read(tf.stack([keys, keys - 1]))
+    assert (items.numpy().tolist(), live.numpy().sum()) == ([[6, 7, 8], [0, 6, 7]], 5)

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from tf_agents.replay_buffers import tf_uniform_replay_buffer
+
+import tfper
+from tests.support import buffers, resume
+from tests.support.buffers import FLAGS, NUMBER, by_item, numbers, run_in, same_bits, state
+from tfper._buffer import adding
+
+
+@pytest.fixture(autouse=True)
+def _short_chunks(monkeypatch):
+    monkeypatch.setattr(adding, "_CHUNK_FRAMES", 1)
+
+
+def contents(buffer, environment):
+    keys = buffer.keys(environment)
+    return [*tf.nest.flatten(buffer.read(keys)[0]), buffer.priorities(keys)]
+
+
+@pytest.mark.parametrize("length", [4, 20])
+def test_frames_and_priorities_come_over_whatever_the_options(length):
+    source = tfper.PrioritizedReplay(resume.SPEC, 2, 7)
+    for time in range(13):
+        source.add_batch(resume.frames(time), [time, time / 2])
+    with tf.device("CPU:1"):
+        target = tfper.PrioritizedReplay(resume.SPEC, 2, length, frame_stack=2, lockstep=False)
+    target.copy_from(source)
+    for lane in 0, 1:
+        pairs = zip(contents(target, lane), contents(source, lane), strict=True)
+        assert all(same_bits(got, wanted[-length:]) for got, wanted in pairs)
+
+
+def test_breaks_stay_breaks(mode):
+    """The source's oldest frame is a reset step, which nothing in the source shows any more."""
+    spec = {**FLAGS, "observation": NUMBER}
+    source, target = (tfper.PrioritizedReplay(spec, 1, n, autoreset="next_step") for n in (6, 16))
+
+    def add(buffer, *numbers_):
+        ends = [[number == 10 for number in numbers_]]
+        buffer.add_sequence({"observation": [numbers_], "terminated": ends, "truncated": ends})
+
+    add(source, 10, 11, 12, 13, 14), source.end_episodes(), add(source, 15, 16)
+    source.end_episodes()
+    add(target, 1, 2)
+    run_in(mode, lambda: target.copy_from(source))()
+    add(target, 17, 18)
+    assert set(target.sample(64, 2)[0]["observation"][:, 0].numpy()) == {1, 12, 13, 15, 17}
+
+
+def test_the_adapter_takes_over_a_uniform_buffers_frames():
+    uniform = tf_uniform_replay_buffer.TFUniformReplayBuffer(NUMBER, 2, 5)
+    for time in range(7):
+        uniform.add_batch(tf.constant([time, 100 + time], tf.int64))
+    buffer = tfper.TFPrioritizedReplayBuffer(NUMBER, 2, 8)
+    buffer.copy_from(uniform)
+    assert same_bits(buffer.gather_all(), uniform.gather_all())
+    assert len(by_item(buffer)) == 10
+
+
+def test_a_source_that_does_not_fit_is_named_and_changes_nothing():
+    target, uneven = numbers(4, environments=2), numbers(4, environments=2, lockstep=False)
+    uneven.add_batch([1], environments=[1])
+    before = state(target)
+    for source, error, words in [
+        (tfper.PrioritizedReplay(tf.TensorSpec([]), 2), ValueError, "source has the data_spec"),
+        (numbers(4), ValueError, "batch_size of 1"),
+        (target, ValueError, "itself"),
+        ([], TypeError, "source must be"),
+        (uneven, tf.errors.InvalidArgumentError, "lockstep=False"),
+    ]:
+        with pytest.raises(error, match=words):
+            target.copy_from(source)
+    target.copy_from(numbers(4, environments=2))
+    assert state(target) == before
+
+
+def test_a_source_that_is_overwritten_meanwhile_raises(monkeypatch):
+    source, target = buffers.add(numbers(4), [1] * 4), numbers(4)
+    run = source._placement.run
+
+    def add_before_reading(program, **arguments):
+        if program.__name__ == "export":
+            source.add_batch(np.int64([9]))
+        return run(program, **arguments)
+
+    monkeypatch.setattr(source._placement, "run", add_before_reading)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Pause its writers"):
+        target.copy_from(source)
+
+
+def test_each_shard_copies_its_own():
+    strategy = buffers.mirrored(2)
+    with strategy.scope():
+        source, target = numbers(4), numbers(8)
+    source.add_sequence([[1, 2], [3, 4]])
+    tf.function(lambda: strategy.run(target.copy_from, [source]), autograph=False)()
+    shards = strategy.run(lambda: target.read([0, 1])[0])
+    assert [shard.numpy().tolist() for shard in shards.values] == [[1, 2], [3, 4]]

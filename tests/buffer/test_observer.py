@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+import tfper
+from tests.support import buffers
+from tests.support.buffers import FLAGS, numbers
+
+
+def test_it_copies_steps_and_adds_them_by_the_chunk():
+    buffer, step = numbers(16, environments=2), np.zeros(2, np.int32)
+    with tfper.PyObserver(buffer, lambda step: step + 0.5, chunk=4) as observer:
+        for time in range(6):
+            step[:] = time, 10 + time  # Environments reuse their arrays.
+            observer(step)
+            assert buffer.num_frames() == (8 if time >= 3 else 0)
+    assert buffer.read(buffer.keys(1))[0].numpy().tolist() == list(range(10, 16))
+    assert buffer.priorities(buffer.keys(0)).numpy().tolist() == [t + 0.5 for t in range(6)]
+    observer.close()
+    assert buffer.num_frames() == 12
+
+
+@pytest.mark.parametrize("chunk", [1, 4])
+def test_reset_flushes_and_ends_its_own_episodes(chunk):
+    buffer = tfper.PrioritizedReplay(FLAGS, 2, 8, autoreset="same_step", lockstep=False)
+    observers = [tfper.PyObserver(buffer, chunk=chunk, environments=[i]) for i in range(2)]
+    for call in "reset", "flush":
+        for observer in observers * 2:
+            observer({"terminated": False, "truncated": False})
+        observers[0].flush(), getattr(observers[1], call)()
+    assert set(buffer.sample(64, 2)[1].keys.numpy()) == {0, 2, 4, 1, 5}
+
+
+def test_a_bad_step_is_refused_at_once_and_leaves_the_others_waiting():
+    buffer = numbers(16, environments=2)
+    observer = tfper.PyObserver(buffer, lambda step: [1, 1] if step[0] else [1], chunk=4)
+    for step, error, words in [
+        ([1], ValueError, "batch axis of 2"),
+        ([0.0, 1.5], TypeError, "has dtype float64"),
+        ([0, 1], ValueError, "priority_fn returned"),
+    ]:
+        observer([1, 2])
+        with pytest.raises(error, match=words):
+            observer(step)
+    observer.reset()
+    assert buffer.read(buffer.keys(1))[0].numpy().tolist() == [2, 2, 2]
+    for options, words in ({"chunk": 0}, "chunk"), ({"environments": [0]}, "lockstep=False"):
+        with pytest.raises(ValueError, match=words):
+            tfper.PyObserver(buffer, **options)
+
+
+def test_it_needs_no_tf_agents():
+    script = "import sys, tfper; tfper.PyObserver; print('tf_agents' in sys.modules)"
+    assert buffers.python("-c", script).split()[-1] == "False"
