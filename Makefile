@@ -22,7 +22,7 @@ demo: $(MAIN)/ready
 test: $(MAIN)/ready
 	$(MAIN)/bin/python -m pytest -q -n auto --dist loadfile -m "not slow" $(ARGS)
 
-test-slow: $(MAIN)/ready $(MAIN)/with-ray
+test-slow: $(MAIN)/with-ray
 	$(MAIN)/bin/python -m pytest -q -n auto -m slow $(ARGS)
 
 lint: .venvs/lint/ready
@@ -43,7 +43,7 @@ soak: $(MAIN)/ready .venvs/peers/ready
 	$(MAIN)/bin/python -m benchmarks.soak tfper
 	.venvs/peers/bin/python -m benchmarks.soak flashbax
 
-bench: $(MAIN)/ready .venvs/reverb/ready .venvs/peers/ready
+bench: $(MAIN)/with-cpprb .venvs/reverb/ready .venvs/peers/ready
 	$(MAIN)/bin/python -m benchmarks.speed --new $(MAIN)/bin/python \
 		--old .venvs/reverb/bin/python --peers .venvs/peers/bin/python $(ARGS)
 	$(MAIN)/bin/python -m benchmarks.footprint
@@ -58,19 +58,19 @@ $(MAIN)/ready: $(INPUTS)
 	$(INSTALL) --no-deps tf-agents
 	touch $@
 
-$(MAIN)/with-ray: $(MAIN)/ready
-	$(INSTALL) ray
+$(MAIN)/with-%: $(MAIN)/ready
+	$(INSTALL) $*
 	touch $@
 
 .venvs/reverb/ready: $(INPUTS)
 	$(PYTHON_311) -m venv $(@D)
-	$(INSTALL) ".[examples]" "tensorflow==2.15.*" "tf-keras==2.15.*" dm-reverb
+	$(INSTALL) ".[examples]" "tensorflow==2.15.*" "tf-keras==2.15.*" cpprb dm-reverb
 	touch $@
 
 PACKAGES_lint := mypy numpy ruff
 PACKAGES_tpu := "jax[tpu]"
 NOTE_tpu := "with libtpu, the TPU compiler, in the versions of constraints.txt"
-PACKAGES_gpu := "jax[cuda13]"
+PACKAGES_gpu := "jax[cuda13]" flashbax
 PACKAGES_peers := cpprb flashbax jax
 
 .venvs/%/ready: constraints.txt

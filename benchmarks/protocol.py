@@ -62,6 +62,19 @@ class Case(NamedTuple):
         return itertools.cycle([{n: x + i for n, x in self.step().items()} for i in range(8)])
 
 
+def transitions() -> Iterator[dict[str, np.ndarray]]:
+    """Endless steps of one environment, each with five small fields."""
+    random = np.random.default_rng(0)
+    return itertools.cycle(
+        {
+            **{name: random.random((1, 4), np.float32) for name in ("state", "next_state")},
+            **{name: random.random(1, np.float32) for name in ("reward", "discount")},
+            "action": random.integers(2, size=1),
+        }
+        for _ in range(64)
+    )
+
+
 def repeat(turn: Callable[[], object]) -> Timer:
     """Times a loop in Python."""
 

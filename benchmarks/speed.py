@@ -29,13 +29,22 @@ CONTENDERS = {
 }
 IMAGES = Case("cycle", "image", 15)
 PAIRS = {
+    "`add_batch` from NumPy / an empty compiled call": (Case("numpy_add"), Case("empty_call")),
+    "A frame through `PyObserver(chunk=32)` / cpprb's add": (
+        Case("observer_add"),
+        Case("cpprb_add"),
+    ),
+    "A NumPy add and a compiled DQN step, B=64: fed by cpprb / by tfper": (
+        Case("fed_by_cpprb", batch=64),
+        Case("fed_by_tfper", batch=64),
+    ),
     "One compiled call per cycle / the uniform buffer, B=256": (
         Case("call", batch=256),
         Case("uniform", batch=256),
     ),
     **{
         f"Eager {name} / an empty compiled call": (Case(f"eager_{name}"), Case("empty_call"))
-        for name in ("add", "sample", "update")
+        for name in ("sample", "update")
     },
     **{
         f"Cycle with lockstep=False / without, B={batch}": (
@@ -49,6 +58,10 @@ PAIRS = {
         Case("cycle", "vector", 14, 256),
     ),
     "Cycle of 84x84x4 frames at capacity 2^15 / 2^9": (IMAGES, IMAGES._replace(log_capacity=9)),
+    "DQN iteration, usual loop / the same with tfper's buffer and train step": (
+        Case("dqn_usual", batch=64),
+        Case("dqn_swapped", batch=64),
+    ),
     "DQN iteration, usual loop / compiled loop": (
         Case("dqn_usual", batch=64),
         Case("dqn_compiled", batch=64),

@@ -20,7 +20,7 @@ from tf_agents.replay_buffers import tf_uniform_replay_buffer
 from tf_agents.utils import common
 
 import tfper
-from benchmarks import protocol
+from benchmarks import from_python, protocol
 from benchmarks.protocol import ALPHA, ENVIRONMENTS, Case, Timer
 
 
@@ -73,7 +73,7 @@ def full_buffer(frames: str, log_capacity: int, lockstep: bool = True) -> tfper.
 
 def ours(case: Case) -> Timer:
     lockstep = case.work != "uneven_cycle"
-    buffer, step = full_buffer(case.frames, case.log_capacity, lockstep), step_of(case)
+    buffer = full_buffer(case.frames, case.log_capacity, lockstep)
     drawn = batch, info = buffer.sample(case.batch, 2)
     errors = errors_of(batch, 0)
 
@@ -106,7 +106,6 @@ def ours(case: Case) -> Timer:
         "gather": lambda: compiled_loop(gather, batch),
         "call": lambda: protocol.repeat(lambda: call(turn)),
         "empty_call": lambda: protocol.repeat(lambda: empty(errors)),
-        "eager_add": lambda: protocol.repeat(lambda: buffer.add_batch(step)),
         "eager_sample": lambda: protocol.repeat(lambda: buffer.sample(case.batch, 2)),
         "eager_update": lambda: protocol.repeat(
             lambda: buffer.update_priorities(info.keys, errors)
@@ -192,20 +191,33 @@ def dqn_compiled(case: Case) -> Timer:
     return compiled_loop(iteration)
 
 
-def dqn_usual(case: Case) -> Timer:
+def dqn_usual(case: Case, prioritized: bool = False) -> Timer:
     """The same agent in TF-Agents' usual loop: Gym, the uniform buffer and a dataset."""
     env = tf_py_environment.TFPyEnvironment(suite_gym.load("CartPole-v1"))
     agent = dqn.Dqn(env.time_step_spec(), env.action_spec(), 100_000).agent
-    buffer = tf_uniform_replay_buffer.TFUniformReplayBuffer(agent.collect_data_spec, 1, 100_000)
+    uniform = tf_uniform_replay_buffer.TFUniformReplayBuffer
+    kind = tfper.TFPrioritizedReplayBuffer if prioritized else uniform
+    buffer = kind(agent.collect_data_spec, 1, 100_000)
     driver = dynamic_step_driver.DynamicStepDriver(env, agent.collect_policy, [buffer.add_batch])
     collect, train = common.function(driver.run), common.function(agent.train)
     for _ in range(200):
         collect()
+    if prioritized:
+        step = common.function(tfper.make_train_step(agent, buffer, case.batch))
+        return protocol.repeat(lambda: (collect(), step()))
     batches = iter(buffer.as_dataset(case.batch, agent.train_sequence_length, 3).prefetch(3))
     return protocol.repeat(lambda: (collect(), train(next(batches)[0])))
 
 
-OTHERS = {build.__name__: build for build in (bulk, cumsum, uniform, dqn_compiled, dqn_usual)}
+def dqn_swapped(case: Case) -> Timer:
+    """The usual loop, Gym included, with only the buffer and the train step changed."""
+    return dqn_usual(case, prioritized=True)
+
+
+OTHERS = {
+    build.__name__: build
+    for build in (bulk, cumsum, uniform, dqn_compiled, dqn_usual, dqn_swapped, *from_python.WORK)
+}
 
 if __name__ == "__main__":
     protocol.serve(lambda case: OTHERS.get(case.work, ours)(case))

@@ -23,7 +23,7 @@ os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"  # Tuning would need the 
 
 from jax.experimental import topologies
 
-from devices import backend, hlo
+from devices import backend, hlo, peers
 
 MAX_PADDING = 0.05
 ON_CHIP_BYTES = 2**27
@@ -69,6 +69,11 @@ def judge(executable: Any, target: str, facts: dict[str, Any]) -> tuple[list[str
         excess = held / (facts["capacity"] * facts["frame_bytes"]) - 1
         notes.append(f"{excess:.1%} above the images' bytes")
         faults += ["too much padding"] * (excess > MAX_PADDING)
+    if target == "h100" and facts["most_launches"]:
+        launches, waits = hlo.launches(text)
+        notes.append(f"{launches} launches, {waits} waits")
+        faults += [f"over {facts['most_launches']} launches"] * (launches > facts["most_launches"])
+        faults += ["it waits for the host"] * (waits > 0)
     return faults, ", ".join(notes)
 
 
@@ -93,6 +98,9 @@ def main(folder: pathlib.Path, targets: list[str], spread: bool) -> int:
     jobs = zip(itertools.cycle(targets), index) if spread else itertools.product(targets, index)
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
         results = list(threads.map(lambda job: check(*job), jobs))
+    if "h100" in devices:
+        launches, waits = hlo.launches(peers.compile_flashbax_cycle(devices["h100"], 2**20, 256))
+        print(f"     h100 flashbax's cycle, in its GPU mode: {launches} launches, {waits} waits")
     print(f"{sum(results)} passed, {len(results) - sum(results)} failed")
     return int(not all(results))
 

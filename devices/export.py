@@ -12,16 +12,12 @@ import sys
 from typing import Any
 
 os.environ["TF_USE_LEGACY_KERAS"] = "1"
+os.environ["TFPER_TUNE_FOR"] = "accelerator"  # The variables here are on a CPU.
 
 import numpy as np
 import tensorflow as tf
 
 from devices import programs, runs
-from tfper._xla import kernels
-
-kernels.MAX_ROWS = (
-    0  # The variables here are on a CPU. Those on a GPU or TPU get no merged kernels.
-)
 
 
 def stablehlo(function: Any, *inputs: Any) -> str:
@@ -36,7 +32,7 @@ def export_programs(folder: pathlib.Path) -> None:
     index = {}
     for program in programs.all_programs():
         (folder / f"{program.name}.mlir").write_text(stablehlo(program.function, *program.inputs))
-        facts = "capacity", "large", "frame_bytes", "must_fail"
+        facts = "capacity", "large", "frame_bytes", "must_fail", "most_launches"
         index[program.name] = {name: getattr(program, name) for name in facts}
     (folder / "programs.json").write_text(json.dumps(index, indent=1))
 

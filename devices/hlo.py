@@ -1,5 +1,6 @@
-"""Finds work on whole arrays in optimised HLO. It needs neither TensorFlow nor JAX."""
+"""Finds work on whole arrays, and counts launches, in optimised HLO. It needs only Python."""
 
+import collections
 import math
 import re
 from collections.abc import Iterator
@@ -57,6 +58,31 @@ def whole_array_work(hlo: str, length: int, size: int = 0) -> list[str]:
                 yield f"{STAGING if staged else opcode} {shape}"
 
     return list(visit(entry))
+
+
+def launches(hlo: str) -> tuple[int, int]:
+    """Returns the kernels that a GPU launches for one call, and the times it waits for the host.
+
+    The host waits to read the condition of a branch, or of a loop whose length XLA does not know.
+    What such a branch or loop goes on to launch is not counted.
+    """
+    bodies = {name: body for _, name, body in _COMPUTATION.findall(hlo)}
+    (entry,) = (name for is_entry, name, _ in _COMPUTATION.findall(hlo) if is_entry)
+
+    def events(name: str) -> Iterator[str]:
+        for _, opcode, rest in _INSTRUCTION.findall(bodies[name]):
+            roles = dict(re.findall(r"(body|condition|to_apply)=%?([\w.\-]+)", rest))
+            if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', rest):
+                yield from list(events(roles["body"])) * int(known[1])
+            elif opcode == "call":
+                yield from events(roles["to_apply"])
+            elif opcode in _CONTROL_FLOW:
+                yield from ["wait", *(events(roles["condition"]) if opcode == "while" else ())]
+            elif opcode not in _NO_WORK | {"constant"} and not opcode.endswith("-done"):
+                yield "launch"
+
+    counts = collections.Counter(events(entry))
+    return counts["launch"], counts["wait"]
 
 
 def _callees(attributes: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""The replay cycle in JAX: on flashbax, and on a plain binary sum tree.
+"""The replay cycle in JAX: on flashbax, on a plain binary sum tree, and on a cumsum.
 
 The cycle adds a step of 8 environments to a full buffer, draws two-step windows, and writes
 priorities that depend on what it drew. The loop carries the batch, so that all of it is gathered.
@@ -7,13 +7,21 @@ priorities that depend on what it drew. The loop carries the batch, so that all 
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 ENVIRONMENTS, ALPHA = 8, 0.6
 
 Frame = dict[str, Any]
+FRAME: Frame = {
+    "observation": np.ones(16, np.float32),
+    "action": np.int32(1),
+    "reward": np.float32(1),
+    "discount": np.float32(1),
+}
 Timer = Callable[[int], float]
 """Runs a number of turns, and returns the seconds they took."""
 
@@ -23,7 +31,7 @@ def frames(frame: Frame, *leading: int, turn: Any = 0) -> dict[str, jax.Array]:
     return {n: jnp.full((*leading, *x.shape), 1 + (turn & 7), x.dtype) for n, x in frame.items()}
 
 
-def errors_of(batch: dict[str, jax.Array], turn: jax.Array) -> jax.Array:
+def errors_of(batch: dict[str, jax.Array], turn: jax.Array | int) -> jax.Array:
     rows = batch["reward"].shape[0]
     return batch["reward"][:, 0] + (jnp.arange(rows) + turn) % 8
 
@@ -86,6 +94,59 @@ def flashbax_cycle(
     return timer(turn, (state, jax.random.key(0), first.experience, first.indices))
 
 
+def compile_flashbax_cycle(device: Any, capacity: int, batch: int) -> str:
+    """Returns the optimised HLO of one cycle, for a GPU that need not be present."""
+    # Without a GPU at hand, flashbax would fall back to its mode for CPUs.
+    with mock.patch("flashbax.buffers.prioritised_trajectory_buffer.validate_device"):
+        buffer = flashbax_buffer(capacity, batch, 2, "gpu")
+
+    def cycle(state: Any, step: Any, key: jax.Array) -> Any:
+        state = buffer.add(state, step)
+        sample = buffer.sample(state, key)
+        errors = errors_of(sample.experience, 0)
+        return buffer.set_priorities(state, sample.indices, errors), sample.experience
+
+    def inputs() -> Any:
+        return buffer.init(frames(FRAME)), frames(FRAME, ENVIRONMENTS, 1), jax.random.key(0)
+
+    there = jax.sharding.SingleDeviceSharding(device)
+    specs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), jax.eval_shape(inputs)
+    )
+    return jax.jit(cycle, donate_argnums=0).lower(*specs).compile().as_text()
+
+
+def cumsum_cycle(frame: Frame, capacity: int, batch: int) -> Timer:
+    """No tree: each draw sums all priorities afresh, and bisects. It checks and weighs nothing."""
+
+    def turn(i: jax.Array, carry: Any) -> Any:
+        stored, masses, key, _ = carry
+        stored, new = _add_step(stored, frame, capacity, i)
+        masses = masses.at[new].set(0.0).at[(new - ENVIRONMENTS) % capacity].set(1.0)
+        key, subkey = jax.random.split(key)
+        sums = jnp.cumsum(masses)
+        points = jax.random.uniform(subkey, [batch]) * sums[-1]
+        slots = jnp.searchsorted(sums, points, "right", method="scan_unrolled")
+        drawn = _windows(stored, slots, capacity)
+        return stored, masses.at[slots].set(errors_of(drawn, i) ** ALPHA), key, drawn
+
+    masses = jnp.ones(capacity, jnp.float32)
+    return timer(
+        turn, (frames(frame, capacity), masses, jax.random.key(0), frames(frame, batch, 2))
+    )
+
+
+def _add_step(stored: Any, frame: Frame, capacity: int, turn: jax.Array) -> tuple[Any, jax.Array]:
+    new = (turn * ENVIRONMENTS + jnp.arange(ENVIRONMENTS)) % capacity
+    step = frames(frame, ENVIRONMENTS, turn=turn)
+    return jax.tree.map(lambda x, y: x.at[new].set(y), stored, step), new
+
+
+def _windows(stored: Any, slots: jax.Array, capacity: int) -> Any:
+    places = (slots[:, None] + jnp.arange(2) * ENVIRONMENTS) % capacity
+    return jax.tree.map(lambda x: x[places], stored)
+
+
 def binary_tree_cycle(frame: Frame, capacity: int, batch: int) -> Timer:
     """The textbook tree, batched by level. It checks no keys and computes no weights."""
     depth = capacity.bit_length() - 1
@@ -102,10 +163,7 @@ def binary_tree_cycle(frame: Frame, capacity: int, batch: int) -> Timer:
 
     def turn(i: jax.Array, carry: Any) -> Any:
         stored, nodes, key, _ = carry
-        new = (i * ENVIRONMENTS + jnp.arange(ENVIRONMENTS)) % capacity
-        stored = jax.tree.map(
-            lambda x, y: x.at[new].set(y), stored, frames(frame, ENVIRONMENTS, turn=i)
-        )
+        stored, new = _add_step(stored, frame, capacity, i)
         opened = jnp.concatenate([new, (new - ENVIRONMENTS) % capacity])
         nodes = write(nodes, opened, jnp.repeat(jnp.arange(2.0), ENVIRONMENTS))
         key, subkey = jax.random.split(key)
@@ -118,9 +176,7 @@ def binary_tree_cycle(frame: Frame, capacity: int, batch: int) -> Timer:
 
         index, _ = jax.lax.fori_loop(0, depth, descend, (jnp.ones(batch, jnp.int32), points))
         slots = index - capacity
-        drawn = jax.tree.map(
-            lambda x: x[(slots[:, None] + jnp.arange(2) * ENVIRONMENTS) % capacity], stored
-        )
+        drawn = _windows(stored, slots, capacity)
         return stored, write(nodes, slots, errors_of(drawn, i) ** ALPHA), key, drawn
 
     nodes = jnp.concatenate(

@@ -43,6 +43,8 @@ class Program:
     frame_bytes: int = 0
     """If given, the size of one frame, against which the device's padding is judged."""
     must_fail: bool = False
+    most_launches: int = 0
+    """If given, a GPU may launch no more kernels for it, and never wait for the host."""
 
 
 def all_programs() -> Iterator[Program]:
@@ -76,9 +78,35 @@ def all_programs() -> Iterator[Program]:
     )
     # No array of this one fits in a TPU's on-chip memory, so none may be staged there.
     yield from _buffer_programs("huge", EPISODE, 2**27, cycle)
+    yield from cycles()
     yield _dqn_step("vector", VECTOR["observation"], 2**20)
     yield _dqn_step("image", IMAGE["observation"], 2**17)
     yield _bad_layout()
+
+
+def cycles() -> Iterator[Program]:
+    """The benchmark's add and cycle, at B=256 and with a fixed window length."""
+    scalars = {"action": tf.TensorSpec([], tf.int32), "reward": tf.TensorSpec([])}
+    plain = {"observation": VECTOR["observation"], "discount": EPISODE["discount"], **scalars}
+    yield from _add_and_cycle("plain", plain, 60)
+    yield from _add_and_cycle("episodic", plain | EPISODE, 70)
+
+
+def _add_and_cycle(name: str, spec: Any, most_launches: int) -> Iterator[Program]:
+    buffer = tfper.PrioritizedReplay(spec, ENVIRONMENTS, 2**20 // ENVIRONMENTS, num_steps=2)
+
+    def add(items: Any) -> None:
+        buffer.add_batch(items)
+
+    def cycle(items: Any) -> Any:
+        add(items)
+        drawn, info = buffer.sample(256)
+        buffer.update_priorities(info.keys, drawn["reward"][:, 0] + drawn["discount"][:, 1])
+        return drawn, info
+
+    facts = (_zeros(spec),), 2**20, 2**19
+    yield Program(f"{name}_add", add, *facts, most_launches=20)
+    yield Program(f"{name}_cycle", cycle, *facts, most_launches=most_launches)
 
 
 def _buffer_programs(

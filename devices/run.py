@@ -3,7 +3,7 @@
 python -m devices.run FOLDER [--rounds N]
 
 It compares the results with TensorFlow's on the CPU, and then times the cycle beside a binary sum
-tree, and beside flashbax if that is installed.
+tree and a cumsum, and beside flashbax, in its mode for that device, if it is installed.
 """
 
 import argparse
@@ -73,11 +73,11 @@ def compare(results: list[np.ndarray], expected: list[np.ndarray]) -> tuple[list
 
 def time_cycles(buffer: Buffer, rows: int, rounds: int) -> dict[str, float]:
     """Returns each contender's median microseconds per cycle."""
-    scalars = {"action": np.int32(1), "reward": np.float32(1), "discount": np.float32(1)}
-    frame, capacity = {"observation": np.ones(16, np.float32), **scalars}, 2**20
+    frame, capacity = peers.FRAME, 2**20
     timers: dict[str, peers.Timer] = {
         "tfper": functools.partial(buffer.time, str(rows)),
         "binary tree": peers.binary_tree_cycle(frame, capacity, rows),
+        "cumsum": peers.cumsum_cycle(frame, capacity, rows),
     }
     if importlib.util.find_spec("flashbax"):
         timers["flashbax"] = peers.flashbax_cycle(frame, capacity, rows, jax.default_backend())

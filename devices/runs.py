@@ -100,7 +100,7 @@ def _timed() -> Run:
         "discount": tf.TensorSpec([]),
     }
     length = 2**20 // ENVIRONMENTS
-    buffer = tfper.PrioritizedReplay(spec, ENVIRONMENTS, length, seed=0)
+    buffer = tfper.PrioritizedReplay(spec, ENVIRONMENTS, length, seed=0, num_steps=2)
 
     def add(turn: tf.Tensor, _: Any = None) -> tuple[()]:
         value = 1 + (turn & 7)

@@ -63,7 +63,10 @@ def main(_: list[str]) -> None:
         agent = model.agent
         buffer = tfper.TFPrioritizedReplayBuffer(agent.collect_data_spec, 1, 100_000)
     replica_step = tfper.make_train_step(agent, buffer, BATCH_SIZE.value)
-    train_step = common.function(lambda: strategy.run(replica_step))
+
+    @common.function
+    def train_step() -> None:  # A TPU's program takes this function's name, so it is no lambda.
+        strategy.run(replica_step)
 
     # Outside `strategy.run`, `add_batch` gives each shard its slice of the environments.
     driver = dynamic_step_driver.DynamicStepDriver(env, agent.collect_policy, [buffer.add_batch])

@@ -24,7 +24,7 @@ class _Programs:
         self, variables: Variables, reduction: levels.Reduction, capacity: int, dtype: tf.DType
     ) -> None:
         self.variables, self.capacity, self.dtype = variables, capacity, dtype
-        self.kind: object = reduction.name, capacity, dtype, variables.on_cpu
+        self.kind: object = reduction.name, capacity, dtype, variables.tuning
         self.nodes = Nodes(variables, "nodes", reduction, capacity, dtype)
 
     def in_range(self, indices: tf.Tensor) -> tf.Tensor:

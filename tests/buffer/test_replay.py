@@ -173,3 +173,15 @@ def test_an_absurd_result_is_refused_before_anything_runs(mode):
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"2\^35 bytes"):
         InMode("graph", buffer).sample(tf.constant(10**8))
     assert buffers.state(buffer) == before
+
+
+def test_a_draw_in_a_graph_adds_only_asserts_outside_xla():
+    buffer = numbers(8)
+    graph = tf.function(lambda: buffer.sample(4)).get_concrete_function().graph
+    working = {op.type for op in graph.get_operations()} - {
+        "Const",
+        "Identity",
+        "NoOp",
+        "Placeholder",
+    }
+    assert working == {"StatefulPartitionedCall", "Assert"}

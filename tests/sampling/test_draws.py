@@ -8,7 +8,7 @@ from scipy import stats
 import tfper
 from tests.support import buffers
 from tests.support.buffers import add, numbers, run_in, same_bits
-from tfper._math import descent, levels, uniforms
+from tfper._math import descent, uniforms
 
 SIGNIFICANCE = 1e-4
 
@@ -45,7 +45,7 @@ def test_each_of_2_to_the_24_leaves_gets_its_share(draw):
     size, batch = 2**24, 2**12 - 1
     tree = tfper.SumTree(size)
     tree._saver.contents.restore({"leaves": tf.fill([size], 0.3)}, 1)
-    layout = levels.Layout(size)
+    layout = tree._placement.owner.nodes.layout
     positions = np.arange(layout.depth * batch).reshape(-1, batch)
 
     @tf.function(jit_compile=True)

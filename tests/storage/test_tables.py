@@ -7,13 +7,14 @@ import tensorflow as tf
 import tfper
 from tests.support import buffers
 from tfper._storage import tables
+from tfper._xla import tuning
 from tfper._xla.variables import Variables
 
 
 @pytest.mark.parametrize("log_capacity", [10, 24, 26, 30])
 @pytest.mark.parametrize("width", [1, 2, 33, 121, 127, 130, 300, 2500])
 def test_memory_is_within_5_percent_at_every_size(width, log_capacity):
-    variables = Variables(on_cpu=True)
+    variables = Variables(tuning.CPU)
     tables.lay_out(variables, "frames", [tf.TensorSpec([width])], 2**log_capacity)
     assert variables.num_bytes - 4 <= 1.05 * 4 * width * 2**log_capacity
     for cell in variables.cells.values():

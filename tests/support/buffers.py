@@ -14,6 +14,7 @@ import tensorflow as tf
 import tfper
 
 ROOT = pathlib.Path(__file__).parents[2]
+FOR_ACCELERATOR = os.environ.get("TFPER_TUNE_FOR") == "accelerator"
 FIRST, MID, LAST = 0, 1, 2
 NUMBER = tf.TensorSpec([], tf.int64)
 EPISODIC = {
@@ -85,7 +86,7 @@ def state(buffer):
 
 
 def traces(owner):
-    return list(owner._placement._programs._traces.values())
+    return [trace for trace, *_ in owner._placement._programs._traces.values()]
 
 
 def mirrored(count):

@@ -21,6 +21,7 @@ def history(rows):
     return cycle(), len(re.findall(r" call\(%indexed_case.*xla_cpu_small_call", text))
 
 
+@pytest.mark.skipif(buffers.FOR_ACCELERATOR, reason="Only a CPU gets merged kernels.")
 def test_merged_kernels_draw_what_separate_ones_draw(monkeypatch, retrace):
     rows = kernels.MAX_ROWS
     merged, count = history(rows)

@@ -44,7 +44,8 @@ class PrioritizedLearner(learner.Learner):
         def weighted_loss() -> tf_agent.LossInfo:
             experience, info = buffer.sample(sample_batch_size, num_steps)
             experience, kept = padding.masker(agent, buffer._options.windows)(experience, info.ids)
-            return trainers.weighted_loss(agent, experience, info.weights * kept)
+            with train_steps.summaries_where_possible():
+                return trainers.weighted_loss(agent, experience, info.weights * kept)
 
         self._weighted_loss = weighted_loss
         self._experience_iterator = None

@@ -52,7 +52,7 @@ def make_train_step(
     def step() -> tf_agent.LossInfo:
         drawn, info = buffer.sample(sample_batch_size, num_steps)
         experience, kept = leave_out_padding(drawn, info.ids)
-        with _summaries_where_possible():
+        with summaries_where_possible():
             if trainer:
                 loss_info, errors = trainer(agent, experience, info.weights * kept)
             else:
@@ -97,8 +97,8 @@ def window_length(
     return None if whole_steps else num_steps
 
 
-def _summaries_where_possible() -> contextlib.AbstractContextManager:
-    """An agent's summaries keep it from compiling. Only a strategy can move them to the host."""
-    if tf.__internal__.get_enclosing_xla_context() and not tf.distribute.has_strategy():
+def summaries_where_possible() -> contextlib.AbstractContextManager:
+    """An agent's summaries keep it from compiling, on a TPU too, unless its MLIR bridge is on."""
+    if tf.__internal__.get_enclosing_xla_context():
         return tf.summary.record_if(False)
     return contextlib.nullcontext()

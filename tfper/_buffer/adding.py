@@ -17,6 +17,7 @@ from tfper._xla import sessions
 
 _CHUNK_BYTES, _CHUNK_FRAMES = 2**24, 2**17
 _STEPS_IF_UNKNOWN = 64
+_PASSED = contextlib.nullcontext()
 _OVERLAP = 2
 """Whether a frame starts an episode shows in itself and this many frames before it."""
 
@@ -157,6 +158,8 @@ class Adder:
         self, leaves: list[Leaf], environments: tf.Tensor | None, axes: int = 1
     ) -> contextlib.AbstractContextManager:
         """Checks what only shows when the graph runs."""
+        if environments is None and tf.executing_eagerly():
+            return _PASSED
         passed = contextlib.ExitStack()
         if environments is not None:
             passed.enter_context(self.require_distinct(environments))
@@ -172,7 +175,7 @@ class Adder:
 
     def _require_storable(self, ask: Callable[[], Any]) -> contextlib.AbstractContextManager:
         demand = self._placement.owner.storage.demand
-        return checks.require(tf.reduce_all(ask()), demand) if demand else contextlib.nullcontext()
+        return checks.require(tf.reduce_all(ask()), demand) if demand else _PASSED
 
     def _arrange(self, environments: tf.Tensor | None) -> tuple[Any, Callable[[Any], Any]]:
         """Returns each shard's own indices, of a known and recurring number, and a function that

@@ -74,8 +74,7 @@ class BufferContents:
         done = []
         for name in self._shard.variables.saved:
             for replica, part in zip(placement.local_ids(), placement.parts(name), strict=True):
-                with tf.device(part.device):
-                    done.append(part.assign(shards[replica][name], read_value=False))
+                done.append(placement.overwrite(part, shards[replica][name]))
         for program in [*[p for upgrade in upgrades for p in upgrade.programs()], Shard.derive]:
             with tf.control_dependencies([effect for effect in done if effect is not None]):
                 done = placement.run_each(program)

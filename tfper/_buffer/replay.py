@@ -35,6 +35,8 @@ class PrioritizedReplay(checkpoint.Checkpointed):
     priority. Built inside `strategy.scope()`, it is one such shard for each replica.
     """
 
+    _BUILT = (*checkpoint.Checkpointed._BUILT, "_adder")
+
     def __init__(
         self,
         data_spec: Any,
@@ -115,11 +117,8 @@ class PrioritizedReplay(checkpoint.Checkpointed):
 
     def _build(self, placement: type[Placement]) -> BufferContents:
         self._placement = placement(lambda variables: Shard(variables, self._options))
+        self._adder = Adder(self._placement)
         return BufferContents(self._placement)
-
-    @property
-    def _adder(self) -> Adder:
-        return Adder(self._placement)
 
     @property
     def variables(self) -> Any:
@@ -316,7 +315,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
 
     def _ring(self, method: str) -> Ring:
         self._placement.require_one_shard(method)
-        if tf.__internal__.get_enclosing_xla_context():
+        if _under_xla():
             raise RuntimeError(
                 f"The shape of {method} depends on the content, so XLA cannot compile it. Call it "
                 "outside jit_compile=True."
@@ -341,10 +340,11 @@ class PrioritizedReplay(checkpoint.Checkpointed):
         def draw(**size: Any) -> Batch:
             return self._placement.run_jointly(
                 Shard.draw,
-                {**size, "num_steps": num_steps},
+                {**size, "num_steps": num_steps, "count_masked": _under_xla()},
                 Draw.weigh,
                 beta=self._beta.current() if weighted else 0.0,
                 undivided=count is None and self._options.normalize == "batch",
+                for_asserts=not (tf.executing_eagerly() or _under_xla()),
             )
 
         weighted = self._placement.owner.sampler.mass_rule.weighted
@@ -369,16 +369,24 @@ class PrioritizedReplay(checkpoint.Checkpointed):
         return num_steps
 
     def _report_masked(self, batch: Batch, num_steps: int) -> Any:
-        """Raises if no shard could draw. Where that is impossible, or others could, it counts."""
-        if tf.executing_eagerly() and not int(batch.cause):
-            return None
+        """Outside XLA, raises if no shard could draw, and counts the rows if only others could."""
+        if _under_xla() or (tf.executing_eagerly() and not int(batch.cause)):
+            return []
         with contextlib.ExitStack() as passed:
-            for known in list(Cause)[1:]:
+            for known, absent in zip(
+                draws.FAULTS, batch.absent or draws.absent_faults(batch.cause), strict=True
+            ):
                 message = draws.explain(known, num_steps, self._options.max_length)
-                passed.enter_context(checks.require(tf.not_equal(batch.cause, known), message))
+                passed.enter_context(checks.require(absent, message))
+            if self._placement.count == 1:
+                return [tf.no_op()] if sessions.in_use() else []
             masked = tf.where(tf.equal(batch.cause, Cause.NONE), 0, tf.size(batch.info.keys))
             counter = self._placement.variables[self._placement.owner.masked_rows.name]
             return counter.assign_add(tf.cast(masked, tf.int64), read_value=False)
+
+
+def _under_xla() -> bool:
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def _any_shard(_: tuple[()], summaries: tf.Tensor) -> tf.Tensor:

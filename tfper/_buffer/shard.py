@@ -27,7 +27,7 @@ class Shard:
 
     def __init__(self, variables: Variables, options: Options) -> None:
         self.variables, self.options = variables, options
-        self.kind: object = options, variables.on_cpu
+        self.kind: object = options, variables.tuning
         self.writer = (LockstepWriter if options.lockstep else UnevenWriter)(variables, options)
         self.storage: Storage = (
             Stacks(variables, options)
@@ -73,7 +73,12 @@ class Shard:
         self.sampler.end_episodes(self.writer.ring(), chosen)
 
     def draw(
-        self, replica: tf.Tensor, count: Size | None, room: Size | None, num_steps: int | None
+        self,
+        replica: tf.Tensor,
+        count: Size | None,
+        room: Size | None,
+        num_steps: int | None,
+        count_masked: bool,
     ) -> tuple[Draw, tf.Tensor]:
         """Returns `count` windows, and their summary. A size of None leaves that axis out.
 
@@ -85,10 +90,11 @@ class Shard:
             ring, min(steps, ring.length), self.sampler.windows.has_frames(ring, steps)
         )
         slots, draw = kernels.merged(
-            self.variables,
             1 if room is None else room,
             lambda: self._choose(ring, replica, count, room, num_steps),
         )
+        if count_masked:
+            self.masked_rows.add(tf.where(draw.drawn, 0, tf.size(draw.keys)))
         valid = draw.drawn
         if num_steps and (real := self.sampler.windows.real_frames(ring, slots)) is not None:
             valid, draw = (
@@ -234,8 +240,8 @@ class Shard:
         default: tf.Tensor | None,
     ) -> None:
         steps = self._follow(plan, values, hints)
-        self.storage.add(plan, values, steps)
         self.sampler.add(plan, steps, priorities, default)
+        self.storage.add(plan, values, steps)
         self.writer.commit(plan)
 
     def _follow(self, plan: Plan, values: list[tf.Tensor], hints: tf.Tensor | None) -> Steps | None:

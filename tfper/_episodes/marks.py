@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfper._episodes.streams import STREAMS
 from tfper._inputs.options import Options
 from tfper._writing.plans import Plan
+from tfper._xla import ops
 from tfper._xla.arrays import Array
 from tfper._xla.variables import Variables
 
@@ -80,8 +81,9 @@ class Marks:
         return Steps(marks, first, boundary if self.stream.has_boundaries else end)
 
     def write(self, plan: Plan, marks: tf.Tensor) -> None:
+        marks = ops.materialize(tf.cast(marks, tf.uint32))
         self.stored.write(plan.slots, tf.cast(marks, tf.uint8))
-        plan.store(self.newest, tf.cast(marks, tf.uint32))
+        plan.store(self.newest, marks)
 
     def end_episodes(self, chosen: tf.Tensor) -> None:
         """Breaks the stream of each environment for which `chosen` holds."""

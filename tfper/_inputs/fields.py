@@ -23,6 +23,9 @@ class Fields:
             raise ValueError("data_spec has no fields. Give at least one tf.TensorSpec.")
         self.paths = [path for path, _ in leaves]
         self.specs = [_storable(_name("data_spec", path), spec) for path, spec in leaves]
+        is_flat = isinstance(data_spec, Mapping) and [(n,) for n in sorted(data_spec)] == self.paths
+        self._names = dict.fromkeys(path[0] for path in self.paths) if is_flat else None
+        self._dtypes = [np.dtype(spec.dtype.as_numpy_dtype) for spec in self.specs]
         self._shapes = [spec.shape.as_list() for spec in self.specs]
         self.parcels = Parcels(self.specs)
         self.num_bytes = sum(map(bits.num_bytes, self.specs))
@@ -41,6 +44,8 @@ class Fields:
 
     def leaves(self, items: Any) -> list[Any]:
         """Flattens `items` as deep as the spec goes, so a leaf may be a list."""
+        if type(items) is dict and self._names is not None and items.keys() == self._names.keys():
+            return [items[name] for name in self._names]
         return [leaf for _, leaf in _walk(self._structure, items, ())]
 
     def check(self, items: Any, outer: list[int | None]) -> list[Leaf]:
@@ -53,15 +58,16 @@ class Fields:
         return self.check_leaves(self.leaves(items), outer)
 
     def check_leaves(self, leaves: list[Any], outer: list[int | None]) -> list[Leaf]:
-        checked = []
-        for path, leaf, spec, inner in zip(
-            self.paths, leaves, self.specs, self._shapes, strict=True
-        ):
-            leaf = _check_shape(path, _check_type(path, leaf, spec.dtype), outer, inner)
+        checked = list(leaves)
+        for i, leaf in enumerate(leaves):
+            shape = (*outer, *self._shapes[i])
+            if not (type(leaf) is np.ndarray and leaf.dtype == self._dtypes[i]):
+                checked[i] = leaf = _check_type(self.paths[i], leaf, self.specs[i].dtype)
+            if type(leaf) is not np.ndarray or leaf.shape != shape:
+                checked[i] = leaf = _check_shape(self.paths[i], leaf, outer, self._shapes[i])
             if None in outer:
                 sizes = leaf.shape if isinstance(leaf, np.ndarray) else leaf.shape.as_list()
                 outer = list(sizes[: len(outer)])
-            checked.append(leaf)
         return checked
 
     def pack(self, values: Sequence[Any]) -> Any:
@@ -109,8 +115,11 @@ def _storable(name: str, spec: Any) -> tf.TensorSpec:
 
 
 def _check_shape(path: _Path, leaf: Leaf, outer: list[int | None], inner: list[int]) -> Leaf:
-    shape, is_array = outer + inner, isinstance(leaf, np.ndarray)
-    if is_array and list(leaf.shape) == shape:
+    shape, given = outer + inner, leaf.shape if isinstance(leaf, np.ndarray) else None
+    if given is not None and len(given) == len(shape):
+        if all(wanted in (None, size) for wanted, size in zip(shape, given, strict=True)):
+            return leaf
+    elif leaf.shape == shape and None not in shape:
         return leaf
     if not tf.TensorShape(leaf.shape).is_compatible_with(shape):
         rows = "" if outer[0] is None else f" of {outer[0]} environments"
@@ -119,11 +128,7 @@ def _check_shape(path: _Path, leaf: Leaf, outer: list[int | None], inner: list[i
             f"{_name('items', path)} has shape {leaf.shape}, but needs {tuple(shape)}: a batch "
             f"axis{rows}{steps}, then the spec's shape."
         )
-    return (
-        leaf
-        if is_array or tf.TensorShape(leaf.shape).is_fully_defined()
-        else tf.ensure_shape(leaf, shape)
-    )
+    return leaf if tf.TensorShape(leaf.shape).is_fully_defined() else tf.ensure_shape(leaf, shape)
 
 
 def _check_type(path: _Path, value: Any, dtype: tf.DType) -> Leaf:

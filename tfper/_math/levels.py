@@ -2,7 +2,7 @@
 
     nodes = [ root | level 1 | level 2 | ... | leaves ]
 
-Node `i` of a level has the children `i * FANOUT` to `(i + 1) * FANOUT - 1` of the next. Each level
+Node `i` of a level has the children `i * fanout` to `(i + 1) * fanout - 1` of the next. Each level
 is padded to whole groups of children with the reduction's identity. A parent is always recomputed
 from its children, in one fixed order, so the nodes are a function of the leaves alone.
 
@@ -10,17 +10,14 @@ One flat vector is the layout that a TPU updates in place.
 """
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfper._xla import ops
+from tfper._xla import ops, tuning
 
-FANOUT_BITS = 2
-FANOUT = 1 << FANOUT_BITS
 MAX_CAPACITY = 2**30
 """Keeps every node index, and every sum of two slots, within int32."""
 
@@ -39,8 +36,10 @@ class Reduction:
     """Which values may be leaves."""
 
     def parents(self, children: tf.Tensor) -> tf.Tensor:
-        """Combines `[n, FANOUT]` children. The order of a `tf.reduce_sum` would be XLA's choice."""
-        return functools.reduce(self.combine, tf.unstack(children, axis=1))
+        """Combines `[n, fanout]` children, half with half. XLA would choose a reduction's order."""
+        while (half := int(children.shape[1]) // 2) > 1:
+            children = self.combine(children[:, :half], children[:, half:])
+        return self.combine(*tf.unstack(children, axis=1))
 
 
 SUM = Reduction(
@@ -53,23 +52,24 @@ MAX = Reduction("max", tf.maximum, tf.reduce_max, -math.inf)
 class Layout:
     """Where each level of a tree over `capacity` leaves lies. The root is level 0."""
 
-    def __init__(self, capacity: int) -> None:
-        counts = [capacity, -(-capacity // FANOUT)]
+    def __init__(self, capacity: int, fanout_bits: int) -> None:
+        self.bits, self.fanout = fanout_bits, 1 << fanout_bits
+        counts = [capacity, -(-capacity // self.fanout)]
         while counts[-1] > 1:
-            counts.append(-(-counts[-1] // FANOUT))
+            counts.append(-(-counts[-1] // self.fanout))
         self.capacity = capacity
         self.counts = counts[::-1]
         self.depth = len(counts) - 1
-        padded = [-(-count // FANOUT) * FANOUT for count in self.counts]
+        padded = [-(-count // self.fanout) * self.fanout for count in self.counts]
         *self.offsets, self.size = itertools.accumulate(padded, initial=0)
         self.first_leaf = self.offsets[-1]
 
     def children(self, nodes: tf.Tensor, level: tf.Tensor, parents: tf.Tensor) -> tf.Tensor:
-        """Returns the `[n, FANOUT]` children of `parents`, which are nodes of `level`."""
-        first = tf.gather(self.offsets[1:], level) + parents * FANOUT
+        """Returns the `[n, fanout]` children of `parents`, which are nodes of `level`."""
+        first = tf.gather(self.offsets[1:], level) + parents * self.fanout
         # One bound on the group lets the compiler drop those on its members, and load it whole.
-        first = tf.minimum(tf.maximum(first, 0), self.size - FANOUT)
-        return tf.gather(nodes, first[:, None] + tf.range(FANOUT))
+        first = tf.minimum(tf.maximum(first, 0), self.size - self.fanout)
+        return tf.gather(nodes, first[:, None] + tf.range(self.fanout))
 
 
 def update_ancestors(
@@ -80,20 +80,23 @@ def update_ancestors(
     limit = max(_DENSE_NODES, _DENSE_NODES_PER_ROW * (leaves.shape.num_elements() or 0))
     dense = sum(count <= limit for count in layout.counts[:-1])
 
-    def step(level: tf.Tensor, nodes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        parents = tf.bitwise.right_shift(leaves, (layout.depth - level) * FANOUT_BITS)
+    def step(above: tf.Tensor, nodes: tf.Tensor) -> tf.Tensor:
+        level = layout.depth - above
+        parents = tf.bitwise.right_shift(leaves, above * layout.bits)
         values = reduction.parents(layout.children(nodes, level, parents))
         indices = tf.gather(layout.offsets, level) + parents
-        return level - 1, ops.scatter(nodes, indices, ops.materialize_gathered(values))
+        return ops.scatter(nodes, indices, ops.materialize_gathered(values))
 
-    _, nodes = tf.while_loop(lambda level, _: level >= dense, step, (layout.depth - 1, nodes))
-    levels = [nodes[layout.offsets[dense] :][: layout.counts[dense - 1] * FANOUT]]
+    if tuning.CURRENT.get().on_cpu:  # There a loop compiles faster, and runs as fast.
+        nodes = ops.for_steps(1, tf.constant(layout.depth - dense + 1, tf.int32), step, nodes)
+    else:
+        nodes = ops.for_steps(1, layout.depth - dense + 1, step, nodes)
+    levels = [nodes[layout.offsets[dense] :][: layout.counts[dense - 1] * layout.fanout]]
     for count in reversed(layout.counts[:dense]):
-        parents = reduction.parents(tf.reshape(levels[0], [count, FANOUT]))
-        padding = [[0, -count % FANOUT]]
-        levels.insert(
-            0, ops.materialize(tf.pad(parents, padding, constant_values=reduction.identity))
-        )
+        parents = reduction.parents(tf.reshape(levels[0], [count, layout.fanout]))
+        padded = tf.pad(parents, [[0, -count % layout.fanout]], constant_values=reduction.identity)
+        is_last = len(levels) == dense > 1  # The root can be computed by the write itself.
+        levels.insert(0, padded if is_last else ops.materialize(padded))
     return ops.write_run(nodes, 0, tf.concat(levels[:-1], 0))
 
 
@@ -102,14 +105,16 @@ def write_leaf_run(
 ) -> tf.Tensor:
     """Writes consecutive leaves from `start` on, and recomputes every node above them."""
     nodes = ops.write_run(nodes, layout.first_leaf + start, values)
-    width = min(-(-(int(values.shape[0]) - 1) // FANOUT) + 1, layout.counts[-2])
+    width = min(-(-(int(values.shape[0]) - 1) // layout.fanout) + 1, layout.counts[-2])
 
     def step(level: tf.Tensor, nodes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         count = tf.gather(layout.counts, level)
-        first = tf.bitwise.right_shift(start, (layout.depth - level) * FANOUT_BITS)
+        first = tf.bitwise.right_shift(start, (layout.depth - level) * layout.bits)
         first = tf.maximum(tf.minimum(first, count - width), 0)
-        first_child = tf.gather(layout.offsets[1:], level) + first * FANOUT
-        children = tf.reshape(ops.read_run(nodes, first_child, width * FANOUT), [width, FANOUT])
+        first_child = tf.gather(layout.offsets[1:], level) + first * layout.fanout
+        children = tf.reshape(
+            ops.read_run(nodes, first_child, width * layout.fanout), [width, layout.fanout]
+        )
         # Near the root the run is wider than the level. What lies past the level stays as it is.
         first += tf.gather(layout.offsets, level)
         old = ops.read_run(nodes, first, width)
@@ -128,15 +133,15 @@ def covering_nodes(
     """
     # Padding holds the identity, so a range may run on through it. The whole range is the root.
     stop = tf.where(
-        tf.equal(stop, layout.capacity), tf.constant(FANOUT**layout.depth, tf.int64), stop
+        tf.equal(stop, layout.capacity), tf.constant(layout.fanout**layout.depth, tf.int64), stop
     )
-    shifts = tf.range(layout.depth, -1, -1, dtype=tf.int64)[:, None] * FANOUT_BITS
+    shifts = tf.range(layout.depth, -1, -1, dtype=tf.int64)[:, None] * layout.bits
     low = -tf.bitwise.right_shift(-start, shifts)
     high = tf.bitwise.right_shift(stop, shifts)
     # Each level supplies the nodes at its two ends whose parents reach outside the range.
-    left_end = tf.minimum(-(-low & -FANOUT), high)
-    right_start = tf.maximum(high & -FANOUT, left_end)
-    steps = tf.range(FANOUT, dtype=tf.int64)
+    left_end = tf.minimum(-(-low & -layout.fanout), high)
+    right_start = tf.maximum(high & -layout.fanout, left_end)
+    steps = tf.range(layout.fanout, dtype=tf.int64)
     left, right = low + steps, right_start + steps
     indices = tf.concat([left, right], 1)
     used = tf.concat([left < left_end, right < high], 1)

@@ -35,6 +35,13 @@ class Cause(enum.IntEnum):
     ALL_ZERO = 4
 
 
+FAULTS = list(Cause)[1:]
+
+
+def absent_faults(cause: tf.Tensor) -> list[tf.Tensor]:
+    return [tf.not_equal(cause, fault) for fault in FAULTS]
+
+
 def explain(cause: int, num_steps: int, max_length: int) -> str:
     if num_steps > max_length:
         return f"num_steps > max_length ({num_steps} > {max_length}). Raise max_length."
@@ -71,7 +78,9 @@ class Draw(NamedTuple):
         facts = tf.stack([1.0, self.least_log_share, self.num_windows])
         return tf.where(self.drawn, facts, 0.0)
 
-    def weigh(self, summaries: tf.Tensor, beta: tf.Tensor, undivided: bool) -> "Batch":
+    def weigh(
+        self, summaries: tf.Tensor, beta: tf.Tensor, undivided: bool, for_asserts: bool
+    ) -> "Batch":
         """Weighs the rows, given the `[shards, 3]` summaries of all shards."""
         active, least_log_shares, num_windows = tf.unstack(summaries, axis=1)
         num_shards = tf.reduce_sum(active)
@@ -87,7 +96,8 @@ class Draw(NamedTuple):
             tf.where(self.drawn, weight, 0.0),
             self.keys,
         )
-        return Batch(self.values, info, tf.where(num_shards > 0, -self.cause, self.cause))
+        cause = tf.where(num_shards > 0, -self.cause, self.cause)
+        return Batch(self.values, info, cause, absent_faults(cause) if for_asserts else [])
 
 
 class Batch(NamedTuple):
@@ -97,3 +107,5 @@ class Batch(NamedTuple):
     info: SampleInfo
     cause: tf.Tensor
     """Why they are masked, or 0. It is negated if another shard could draw, which is no error."""
+    absent: list[tf.Tensor]
+    """`absent_faults(cause)` if a graph's asserts need it, so that it takes no op outside XLA."""

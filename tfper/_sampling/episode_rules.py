@@ -35,10 +35,10 @@ class EpisodeRule(Windows, abc.ABC):
     def judge(self, ring: Ring, slots: tf.Tensor, num_steps: tf.Tensor | int) -> tf.Tensor:
         return self._stored.inspect(lambda all_, at: self._judge(all_, ring, at, num_steps), slots)
 
-    def settle(self, ring: Ring, slots: Rows) -> tf.Tensor:
+    def settle(self, ring: Ring, slots: Rows) -> tuple[tf.Tensor, tf.Tensor]:
         verdicts = self.judge(ring, slots.indices, self.num_steps)
         self._verdicts.write(slots, tf.cast(verdicts, tf.uint8))
-        return slots.count(verdicts)
+        return verdicts, slots.count(verdicts)
 
     def _note(self, plan: Plan, steps: Steps) -> tf.Tensor | int:
         self._verdicts.write(plan.slots, tf.zeros([plan.size], tf.uint8))
@@ -107,9 +107,10 @@ class Padded(EpisodeRule):
         self._running.assign(self._running.read() - lengths)
         self._allow_tails(ring, ring.newest(tf.range(ring.environments)), lengths, refresh)
 
-    def settle(self, ring: Ring, slots: Rows) -> tf.Tensor:
+    def settle(self, ring: Ring, slots: Rows) -> tuple[tf.Tensor, tf.Tensor]:
         already = slots.count(self.allowed(ring, slots.indices))
-        return super().settle(ring, slots) - already
+        verdicts, count = super().settle(ring, slots)
+        return verdicts, count - already
 
     def real_frames(self, ring: Ring, windows: tf.Tensor) -> tf.Tensor:
         steps = tf.range(windows.shape.as_list()[-1])
@@ -123,7 +124,7 @@ class Padded(EpisodeRule):
         plan.store(self._running, tf.where(steps.last, tf.zeros_like(places), places + 1))
         off_period = m.bit(tf.not_equal(tf.truncatemod(places, self._period), 0), m.OFF_PERIOD)
         super()._note(plan, steps._replace(marks=steps.marks + off_period))
-        return self.settle(plan.after, plan.slots)
+        return self.settle(plan.after, plan.slots)[1]
 
     def _may_start(self, ring: Ring, slots: tf.Tensor) -> tf.Tensor:
         return ring.holds(slots) & ~self._stored.read(slots, lambda x: m.has(x, m.OFF_PERIOD))
@@ -147,7 +148,7 @@ class Padded(EpisodeRule):
             steps = done + tf.range(width)[:, None]
             slots = ring.earlier(last_slots, tf.minimum(steps, ring.length))
             rows = Rows(tf.reshape(slots, [-1]), tf.reshape(steps < lengths, [-1]))
-            self.num_allowed.add(self.settle(ring, rows))
+            self.num_allowed.add(self.settle(ring, rows)[1])
             refresh(rows)
             return [done + width]
 

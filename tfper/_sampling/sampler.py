@@ -24,7 +24,6 @@ class Sampler:
     """Everything about a shard that decides what is drawn."""
 
     def __init__(self, variables: Variables, options: Options, marks: Marks | None) -> None:
-        self._variables = variables
         self._descent = descent.draw_stratified if options.stratified else descent.draw_independent
         checks.choice("prioritization", options.prioritization, masses.RULES)
         self.mass_rule = masses.RULES[options.prioritization](variables, options)
@@ -46,13 +45,15 @@ class Sampler:
         finish = self.windows.prepare(plan, lambda slots: self._refresh(plan.after, slots))
 
         def write() -> tf.Tensor:
-            completed = self.windows.add(plan, steps)
+            completed, allowed = self.windows.add(plan, steps)
             self.priorities.add(plan, errors, default)
-            self.nodes.clear_and_write(plan.slots, completed, self._leaves(plan.after, completed))
+            self.nodes.clear_and_write(
+                plan.slots, completed, self._masses(completed.indices, allowed)
+            )
             return tf.concat([plan.slots.indices, completed.indices], 0)
 
         apart = self.windows.reads_before_writing or plan.slots.start is None
-        slots = write() if apart else kernels.merged(self._variables, plan.size, write)
+        slots = write() if apart else kernels.merged(plan.size, write)
         self._refresh_extremes(plan.after, slots)
         finish()
 
@@ -111,22 +112,20 @@ class Sampler:
 
         def refresh(slots: Rows, count: tf.Tensor) -> tf.Tensor:
             run = Rows(slots.indices, start=slots.indices[0])
-            self.windows.settle(ring, run)
+            allowed, _ = self.windows.settle(ring, run)
             self._refresh(ring, run)
-            return count + slots.count(self.windows.allowed(ring, slots.indices))
+            return count + slots.count(allowed)
 
         self.windows.num_allowed.assign(tf.cast(ring.fold(refresh, 0), tf.int64))
 
     def _masses(self, slots: tf.Tensor, allowed: tf.Tensor) -> tf.Tensor:
         """Returns what the leaves of `slots` should hold."""
-        mass = self.mass_rule.mass(self.priorities.read(slots))
-        return ops.materialize_gathered(tf.where(allowed, mass, 0.0))
-
-    def _leaves(self, ring: Ring, slots: Rows) -> tf.Tensor:
-        return self._masses(slots.indices, self.windows.allowed(ring, slots.indices))
+        return tf.where(allowed, self.mass_rule.mass(self.priorities.read(slots)), 0.0)
 
     def _refresh(self, ring: Ring, slots: Rows) -> None:
-        self.nodes.write(slots, self._leaves(ring, slots))
+        self.nodes.write(
+            slots, self._masses(slots.indices, self.windows.allowed(ring, slots.indices))
+        )
         self._refresh_extremes(ring, slots.indices)
 
     def _refresh_extremes(self, ring: Ring, slots: tf.Tensor) -> None:

@@ -44,12 +44,13 @@ class Windows:
         self.num_allowed.add(-plan.slots.count(self.allowed(plan.before, plan.slots.indices)))
         return lambda: None
 
-    def add(self, plan: Plan, steps: Steps | None) -> Rows:
-        """Takes in new frames. Returns the slots of the windows that they complete."""
+    def add(self, plan: Plan, steps: Steps | None) -> tuple[Rows, tf.Tensor]:
+        """Takes in new frames. Returns the windows that they complete, and which are allowed."""
         opened = 0 if steps is None else self._note(plan, steps)
         completed = plan.back(self.num_steps - 1)
-        self.num_allowed.add(opened + self.settle(plan.after, completed))
-        return completed
+        verdicts, gained = self.settle(plan.after, completed)
+        self.num_allowed.add(opened + gained)
+        return completed, verdicts
 
     def end_episodes(self, ring: Ring, chosen: tf.Tensor, refresh: Refresh) -> None:
         assert self._marks
@@ -63,9 +64,10 @@ class Windows:
         """Works out the verdict for any length."""
         return self._may_start(ring, slots) & ring.has_followers(slots, num_steps - 1)
 
-    def settle(self, ring: Ring, slots: Rows) -> tf.Tensor:
-        """Brings `allowed` up to date. Of windows just completed, it returns how many it gains."""
-        return slots.count(self.allowed(ring, slots.indices))
+    def settle(self, ring: Ring, slots: Rows) -> tuple[tf.Tensor, tf.Tensor]:
+        """Updates and returns `allowed`, and for windows just completed how many that gains."""
+        verdicts = self.allowed(ring, slots.indices)
+        return verdicts, slots.count(verdicts)
 
     def ruled_out(self, ring: Ring, slots: tf.Tensor) -> tf.Tensor:
         """Whether a slot is off the period, or holds a whole window that is not allowed."""

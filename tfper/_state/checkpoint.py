@@ -44,6 +44,8 @@ class Checkpointed(tf.Module):
     """A module whose state lies in a `Placement`, and is saved as its `Contents`."""
 
     _placement: Placement[Any]
+    _BUILT: tuple[str, ...] = ("_placement", "_saver")
+    """The attributes that `_allocate` makes, and a pickle leaves out."""
 
     @abc.abstractmethod
     def _build(self, placement: type[Placement]) -> Contents:
@@ -54,7 +56,7 @@ class Checkpointed(tf.Module):
 
     def __getstate__(self) -> tuple[Any, ...]:
         placement, contents = self._placement, self._saver.contents
-        rest = {n: v for n, v in vars(self).items() if n not in ("_placement", "_saver")}
+        rest = {n: v for n, v in vars(self).items() if n not in self._BUILT}
         return (
             rest,
             type(placement),

@@ -1,5 +1,6 @@
 """The nodes of a tree in one array, whose parents always follow its leaves."""
 
+import dataclasses
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -21,7 +22,11 @@ class Nodes:
         capacity: int,
         dtype: tf.DType = tf.float32,
     ) -> None:
-        self.reduction, self.layout = reduction, levels.Layout(capacity)
+        self.reduction, self.layout = (
+            reduction,
+            levels.Layout(capacity, variables.tuning.fanout_bits),
+        )
+        self._prefers_runs = variables.tuning.on_cpu
         self.array = Array(
             variables, name, dtype, [self.layout.size], reduction.identity, Lifetime.DERIVED
         )
@@ -60,28 +65,32 @@ class Nodes:
         def write_run(nodes: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
             return levels.write_leaf_run(self.layout, self.reduction, nodes, start, values)
 
-        if leaves.start is not None:
+        if leaves.start is not None and self._prefers_runs:
             self.array.modify(write_run, leaves.start)
         else:
-            self.array.write(Rows(self.layout.first_leaf + leaves.indices), values)
+            self.array.write(self._places(dataclasses.replace(leaves, used=None)), values)
             self._update_ancestors(leaves.indices)
 
     def clear_and_write(self, cleared: Rows, leaves: Rows, values: tf.Tensor) -> None:
         """Sets the used leaves of `cleared` to zero, and then does as `write`."""
         zeros = tf.zeros_like(cleared.indices, self.array.dtype)
-        if cleared.start is not None:
+        if cleared.start is not None and self._prefers_runs:
             self.write(cleared, zeros)
             self.write(leaves, values)
             return
-        self.array.write(Rows(self.layout.first_leaf + cleared.indices, cleared.used), zeros)
-        self.array.write(Rows(self.layout.first_leaf + leaves.indices), values)
+        self.array.write(self._places(cleared), zeros)
+        self.array.write(self._places(dataclasses.replace(leaves, used=None)), values)
         self._update_ancestors(tf.concat([cleared.indices, leaves.indices], 0))
 
     def write_largest(self, leaves: Rows, values: tf.Tensor) -> None:
         """Sets the used leaves. Of duplicates the largest value wins."""
-        places = Rows(self.layout.first_leaf + leaves.indices, leaves.used)
-        self.array.write_largest(places, values, -float("inf"))
+        self.array.write_largest(self._places(leaves), values, -float("inf"))
         self._update_ancestors(leaves.indices)
+
+    def _places(self, leaves: Rows) -> Rows:
+        first = self.layout.first_leaf
+        start = None if leaves.start is None else first + leaves.start
+        return Rows(first + leaves.indices, leaves.used, start)
 
     def _update_ancestors(self, leaves: tf.Tensor) -> None:
         self.array.modify(

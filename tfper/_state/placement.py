@@ -1,12 +1,13 @@
 """Where an owner's variables lie, and how its programs reach them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.ops import resource_variable_ops
 
-from tfper._xla import programs
+from tfper._xla import programs, tuning
 from tfper._xla.programs import Program
 from tfper._xla.sizes import Sizes
 from tfper._xla.variables import Cell, Variables
@@ -23,8 +24,7 @@ class Placement(Generic[Owner]):
 
     def __init__(self, build: Callable[[Variables], Owner]) -> None:
         self.device = self._find_device()
-        on_cpu = tf.DeviceSpec.from_string(self.device).device_type == "CPU"
-        self.owner = build(Variables(on_cpu))
+        self.owner = build(Variables(tuning.for_device(self.device)))
         self.variables = {n: self._create(cell) for n, cell in self.owner.variables.cells.items()}
         self.sizes = Sizes()
         self._programs = programs.Programs(self.owner)
@@ -39,9 +39,8 @@ class Placement(Generic[Owner]):
 
     def run(self, program: Program, **arguments: Any) -> Any:
         """Runs a program on the caller's shard."""
-        handles = [variable.handle for variable in self.variables.values()]
         with tf.device(self.device):
-            return self._programs.call(program, handles, arguments)
+            return self._programs.call(program, self._handles, arguments)
 
     def run_padded(self, program: Program, **vectors: tf.Tensor) -> Any:
         """Like `run`, for vectors of one length that changes from call to call."""
@@ -70,6 +69,14 @@ class Placement(Generic[Owner]):
         """A variable's part on each of this worker's shards."""
         return [self.variables[name]]
 
+    def overwrite(self, part: tf.Variable, value: tf.Tensor) -> Any:
+        """Assigns a value from the host. An accelerator first lets go of the old one."""
+        part.shape.assert_is_compatible_with(value.shape)
+        with tf.device(part.device):
+            if tf.executing_eagerly() and not self.owner.variables.tuning.on_cpu:
+                tf.raw_ops.AssignVariableOp(resource=part.handle, value=tf.constant([], part.dtype))
+            return tf.raw_ops.AssignVariableOp(resource=part.handle, value=value)
+
     def local_ids(self) -> list[int]:
         """The numbers of this worker's shards."""
         return [0]
@@ -78,18 +85,40 @@ class Placement(Generic[Owner]):
         """Returns the parts of all shards, given this worker's. All workers must call it."""
         return list(parts)
 
+    @functools.cached_property
+    def _handles(self) -> list[tf.Tensor]:
+        return [variable.handle for variable in self.variables.values()]
+
     def _find_device(self) -> str:
         with tf.init_scope():
             return tf.fill([1], 0.0).device
 
     def _create(self, cell: Cell) -> tf.Variable:
         with tf.init_scope():
-            return plain_variable(cell.filled, cell.name)
+            return plain_variable(self._fill(cell), cell.name)
+
+    def _fill(self, cell: Cell) -> tf.Tensor:
+        """Returns a cell's initial value on the current device, which never holds it twice."""
+        if self.owner.variables.tuning.on_cpu:
+            return cell.filled()
+        # Only XLA can fill uint32 on a GPU, and on a TPU a bitcast after the fill would be a copy.
+        return _compiled_fill(cell.shape, cell.dtype)(
+            tf.constant(cell.dtype.as_numpy_dtype(cell.initial))
+        )
 
 
 def plain_variable(initial: Any, name: str) -> tf.Variable:
     """Returns one variable on the current device. `tf.Variable` would let a strategy mirror it."""
     return resource_variable_ops.ResourceVariable(initial, trainable=False, name=name)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled_fill(shape: tuple[int, ...], dtype: tf.DType) -> Callable[[Any], tf.Tensor]:
+    def tfper_fill(element: tf.Tensor) -> tf.Tensor:
+        return tf.broadcast_to(element, tf.constant(shape, tf.int32))
+
+    function = tf.function(tfper_fill, jit_compile=True, autograph=False)
+    return function.get_concrete_function(tf.TensorSpec([], dtype))
 
 
 def _alone(owner: Any, first: Program, arguments: Arguments, second: Program, later: Any) -> Any:

@@ -96,12 +96,12 @@ class Replicas(Placement[Owner]):
         """
 
         def fill_locally(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
-            return create(**{**arguments, "initial_value": cell.filled})
+            return create(**{**arguments, "initial_value": lambda: self._fill(cell)})
 
         def create() -> tf.Variable:
             with tf.variable_creator_scope(fill_locally), self._strategy.scope():
                 return tf.Variable(
-                    cell.filled,
+                    0,  # A `TPUStrategy` makes this value too, on its first chip.
                     trainable=False,
                     name=cell.name,
                     synchronization=tf.VariableSynchronization.ON_READ,
@@ -132,9 +132,10 @@ class Replicas(Placement[Owner]):
     def _exchange(self, replica: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
         """Returns every replica's finite float32 `row`, stacked. All replicas must call it."""
         table = tf.where(tf.equal(tf.range(self.count)[:, None], replica), row, 0.0)
-        # On one host, int32 is summed without TensorFlow's collective ops, which stay broken after
-        # an error. Adding zeros to a float's bits leaves them as they are.
-        table = tf.bitcast(table, tf.int32 if self._local_count == self.count else tf.float32)
+        # A `MirroredStrategy` sums int32 without collective ops, which stay broken after an error.
+        # Adding zeros to a float's bits leaves them as they are. Collectives refuse int32 on a GPU.
+        mirrored = isinstance(self._strategy, tf.distribute.MirroredStrategy)
+        table = tf.bitcast(table, tf.int32 if mirrored else tf.float32)
         table = tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, table)
         return tf.bitcast(table, tf.float32)
 

@@ -33,8 +33,9 @@ class LockstepWriter:
 
     def plan_step(self, environments: tf.Tensor | None) -> Plan:
         """Plans one frame for each of `environments`, or for all."""
-        ring = self.ring()
-        return Plan(ring, dataclasses.replace(ring, adds=ring.adds + 1))
+        # With this as its only reader, XLA raises the counter in place.
+        after = dataclasses.replace(ring := self.ring(), adds=ops.materialize(ring.adds + 1))
+        return Plan(dataclasses.replace(after, adds=after.adds - 1), after)
 
     def plan_sequence(self, environments: tf.Tensor | None, room: int, steps: tf.Tensor) -> Plan:
         """Plans the first `steps` of `room` frames for each. `steps` may have one for each too."""

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.xla import xla_data_pb2
 
-from tfper._xla.variables import Variables
+from tfper._xla import tuning
 
 MAX_ROWS = 64
 """Beyond this, separate kernels are as fast, since they are better vectorised."""
@@ -20,7 +20,7 @@ _ATTRIBUTES = xla_data_pb2.FrontendAttributes(
 ).SerializeToString(deterministic=True)
 
 
-def merged(variables: Variables, rows: int | tf.Tensor, function: Callable[[], Any]) -> Any:
+def merged(rows: int | tf.Tensor, function: Callable[[], Any]) -> Any:
     """Returns `function()`, as one kernel if it works on few `rows` and on a CPU.
 
     It must not scatter, or reduce more than a batch: XLA cannot compile those here. Nor may it read
@@ -29,7 +29,7 @@ def merged(variables: Variables, rows: int | tf.Tensor, function: Callable[[], A
     A choice among one branch is the only way to have TensorFlow emit a call that carries
     attributes. An XLA that does not know them inlines the call.
     """
-    if not (variables.on_cpu and isinstance(rows, int) and rows <= MAX_ROWS):
+    if not (tuning.CURRENT.get().on_cpu and isinstance(rows, int) and rows <= MAX_ROWS):
         return function()
     graph = tf.compat.v1.get_default_graph()
     earlier = len(graph.get_operations())

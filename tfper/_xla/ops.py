@@ -10,6 +10,8 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
 
+from tfper._xla import tuning
+
 DROP = -1
 """The index of a row that `scatter` leaves out."""
 
@@ -33,10 +35,15 @@ def materialize_gathered(value: tf.Tensor) -> tf.Tensor:
     simplified away.
     """
     size = value.shape.num_elements()
-    if not size or size * value.dtype.size > _ONE_THREAD_BYTES:
+    if not tuning.CURRENT.get().on_cpu or not size or size * value.dtype.size > _ONE_THREAD_BYTES:
         return materialize(value)
     scratch = materialize(tf.zeros([value.shape[0] + 1, *value.shape[1:]], value.dtype))
     return materialize(write_run(scratch, 0, value))[:-1]
+
+
+def running_sums(rows: tf.Tensor) -> tf.Tensor:
+    """Returns the sums along each row up to each element, rounded in any order."""
+    return tf.cumsum(rows, 1)
 
 
 def read_run(array: tf.Tensor, start: tf.Tensor, length: int) -> tf.Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import tensorflow as tf
+from tensorflow.python.eager import context, execute
 
 from tfper._xla import sessions
 from tfper._xla.variables import Variables
@@ -35,13 +36,18 @@ class Programs:
     def call(self, program: Program, handles: list[tf.Tensor], arguments: dict[str, Any]) -> Any:
         """Returns `program(owner, **arguments)`, run on the variables that `handles` name."""
         tensors: list[tf.Tensor] = []
-        for_session = not tf.executing_eagerly() and sessions.in_use()
+        eager = tf.executing_eagerly()
+        for_session = not eager and sessions.in_use()
         signature = program, for_session, _describe(arguments, tensors)
-        if signature not in self._traces:
-            self._traces[signature] = self._trace(program, arguments, tensors, for_session)
+        if (known := self._traces.get(signature)) is None:
+            known = self._traces[signature] = self._trace(program, arguments, tensors, for_session)
         # `tf.function` takes longer to match its arguments than most programs take to run.
-        trace = self._traces[signature]
-        return trace._call_flat(tensors + handles, trace.captured_inputs)
+        trace, name, outputs = known
+        if not eager:
+            return trace._call_flat(tensors + handles, trace.captured_inputs)
+        # No gradient passes through a program, so an eager call need not be recorded either.
+        results = execute.execute(name, outputs, tensors + handles, None, context.context())
+        return tf.nest.pack_sequence_as(trace.structured_outputs, results) if outputs else None
 
     def _trace(
         self,
@@ -63,7 +69,8 @@ class Programs:
         function = tf.function(body, jit_compile=True, autograph=False)
         with tf.init_scope(), tf.device(None):
             handles = [tf.TensorSpec([], tf.resource) for _ in owner.variables.cells]
-            return function.get_concrete_function(specs, handles)
+            trace = function.get_concrete_function(specs, handles)
+        return trace, trace.name.decode(), len(trace.outputs)
 
 
 @functools.lru_cache(maxsize=64)
@@ -73,9 +80,11 @@ def shared_traces(kind: Hashable) -> dict[Any, Any]:
 
 def _describe(value: Any, tensors: list[tf.Tensor]) -> Hashable:
     """Returns all that a trace of `value` depends on, and collects its tensors."""
+    if value is None:
+        return None
     if isinstance(value, tf.Tensor):
         tensors.append(value)
-        return value.dtype, *value.shape.as_list()
+        return value.dtype, value.shape
     if type(value) is list:
         return tuple([_describe(item, tensors) for item in value])
     if type(value) is dict:

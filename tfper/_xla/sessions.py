@@ -6,7 +6,7 @@ import tensorflow as tf
 
 
 def in_use() -> bool:
-    return not tf.compat.v1.executing_eagerly_outside_functions()
+    return not tf.executing_eagerly() and not tf.compat.v1.executing_eagerly_outside_functions()
 
 
 def after(effects: Any, results: Any = ()) -> Any:

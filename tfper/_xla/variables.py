@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
+from tfper._xla.tuning import CURRENT, Tuning
+
 _HANDLES: contextvars.ContextVar[dict[str, tf.Tensor]] = contextvars.ContextVar("handles")
 
 
@@ -44,17 +46,15 @@ class Cell:
         self.assign(self.read() + tf.cast(amount, self.dtype))
 
     def filled(self) -> tf.Tensor:
-        """The initial value. No GPU kernel fills uint32, so those bits are filled in as float32."""
-        carrier = tf.float32 if self.dtype == tf.uint32 else self.dtype
-        element = tf.bitcast(self.dtype.as_numpy_dtype(self.initial), carrier)
-        return tf.bitcast(tf.fill(self.shape, element), self.dtype)
+        """The initial value."""
+        return tf.fill(self.shape, self.dtype.as_numpy_dtype(self.initial))
 
 
 class Variables:
     """The declarations of one tree or shard, by name."""
 
-    def __init__(self, on_cpu: bool) -> None:
-        self.on_cpu = on_cpu
+    def __init__(self, tuning: Tuning) -> None:
+        self.tuning = tuning
         self.cells: dict[str, Cell] = {}
 
     def declare(
@@ -86,7 +86,9 @@ class Variables:
     def bound_to(self, handles: Sequence[tf.Tensor]) -> Iterator[None]:
         """Has the cells stand for these variables, while this thread traces a program."""
         token = _HANDLES.set(dict(zip(self.cells, handles, strict=True)))
+        tuning = CURRENT.set(self.tuning)
         try:
             yield
         finally:
             _HANDLES.reset(token)
+            CURRENT.reset(tuning)

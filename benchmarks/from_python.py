@@ -1,0 +1,104 @@
+"""The contenders that step in Python with NumPy frames, for whom calls cost more than kernels.
+
+cpprb runs in the same process here, since it feeds the same TensorFlow step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+import tfper
+from benchmarks import protocol
+from benchmarks.protocol import ALPHA, BETA, Case, Timer
+
+_FRAMES = 2**16
+
+
+def _tfper_buffer() -> tfper.PrioritizedReplay:
+    step = next(protocol.transitions())
+    spec = {name: tf.TensorSpec(x.shape[1:], x.dtype) for name, x in step.items()}
+    buffer = tfper.PrioritizedReplay(spec, 1, _FRAMES)
+    buffer.add_sequence({name: x.repeat(_FRAMES, 0)[None] for name, x in step.items()})
+    return buffer
+
+
+def _cpprb_buffer() -> Any:
+    import cpprb
+
+    step = next(protocol.transitions())
+    fields = {name: {"shape": x.shape[1:] or 1, "dtype": x.dtype} for name, x in step.items()}
+    buffer = cpprb.PrioritizedReplayBuffer(_FRAMES, fields, alpha=ALPHA)
+    buffer.add(**{name: x.repeat(_FRAMES, 0) for name, x in step.items()})
+    return buffer
+
+
+def _dqn_step() -> Callable[[dict[str, tf.Tensor], tf.Tensor], tf.Tensor]:
+    """Returns a step that trains two layers of 64 on a weighted batch, and gives its errors."""
+    layers = tf.keras.layers
+    online, target = (
+        tf.keras.Sequential(
+            [tf.keras.Input([4]), *[layers.Dense(n, "relu") for n in (64, 64)], layers.Dense(2)]
+        )
+        for _ in range(2)
+    )
+    optimizer = tf.keras.optimizers.Adam(jit_compile=False)
+    optimizer.build(online.trainable_variables)
+
+    def step(batch: dict[str, tf.Tensor], weights: tf.Tensor) -> tf.Tensor:
+        reward, discount, action = (
+            tf.reshape(batch[n], [-1]) for n in ("reward", "discount", "action")
+        )
+        ahead = reward + 0.99 * discount * tf.reduce_max(target(batch["next_state"]), 1)
+        with tf.GradientTape() as tape:
+            errors = ahead - tf.gather(online(batch["state"]), action, batch_dims=1)
+            loss = tf.reduce_mean(weights * errors**2)
+        variables = online.trainable_variables
+        optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
+        return errors
+
+    return step
+
+
+def numpy_add(_: Case) -> Timer:
+    buffer, steps = _tfper_buffer(), protocol.transitions()
+    return protocol.repeat(lambda: buffer.add_batch(next(steps)))
+
+
+def observer_add(_: Case) -> Timer:
+    observer, steps = tfper.PyObserver(_tfper_buffer(), chunk=32), protocol.transitions()
+    for _turn in range(32):  # The first flush compiles.
+        observer(next(steps))
+    return protocol.repeat(lambda: observer(next(steps)))
+
+
+def cpprb_add(_: Case) -> Timer:
+    buffer, steps = _cpprb_buffer(), protocol.transitions()
+    return protocol.repeat(lambda: buffer.add(**next(steps)))
+
+
+def fed_by_tfper(case: Case) -> Timer:
+    buffer, steps, train = _tfper_buffer(), protocol.transitions(), _dqn_step()
+
+    @tf.function(jit_compile=True, autograph=False)
+    def learn() -> None:
+        batch, info = buffer.sample(case.batch)
+        buffer.update_priorities(info.keys, train(batch, info.weights))
+
+    return protocol.repeat(lambda: (buffer.add_batch(next(steps)), learn()))
+
+
+def fed_by_cpprb(case: Case) -> Timer:
+    buffer, steps = _cpprb_buffer(), protocol.transitions()
+    train = tf.function(_dqn_step(), jit_compile=True, autograph=False)
+
+    def turn() -> None:
+        buffer.add(**next(steps))
+        batch = buffer.sample(case.batch, BETA)
+        indices, weights = batch.pop("indexes"), batch.pop("weights")
+        buffer.update_priorities(indices, abs(train(batch, weights).numpy()))
+
+    return protocol.repeat(turn)
+
+
+WORK = (numpy_add, observer_add, cpprb_add, fed_by_tfper, fed_by_cpprb)

@@ -1,0 +1,160 @@
+"""Everything that users do under a `TPUStrategy` traces, and none of it goes to the host."""
+
+import re
+import types
+
+import dqn
+import numpy as np
+import pytest
+import tensorflow as tf
+from absl import flags
+from tf_agents.drivers import dynamic_step_driver
+from tf_agents.environments import batched_py_environment, suite_gym, tf_py_environment
+from tf_agents.utils import common
+
+import tfper
+from tests.support import agents, buffers, tpu
+from tfper._state import placement, replicas
+
+pytestmark = pytest.mark.slow
+SPEC = {**buffers.EPISODIC, "observation": tf.TensorSpec([512, 2], tf.uint8)}
+
+
+@pytest.fixture
+def strategy(monkeypatch):
+    monkeypatch.setenv("TFPER_TUNE_FOR", "accelerator")  # Its chips are CPUs in truth.
+    soft = tf.config.get_soft_device_placement()
+    tf.config.set_soft_device_placement(True)
+    yield tpu.strategy()
+    tf.config.set_soft_device_placement(soft)
+
+
+def traced(strategy, function):
+    def on_chips():
+        return strategy.run(function)
+
+    return tf.function(on_chips, autograph=False).get_concrete_function()
+
+
+def zeros(*outer):
+    return {name: tf.zeros([*outer, *spec.shape], spec.dtype) for name, spec in SPEC.items()}
+
+
+@pytest.mark.skipif(not tpu.HAS_BRIDGE, reason="Only TensorFlow 2.22 offers its bridge to Python.")
+def test_the_check_notices_an_op_for_the_host(strategy):
+    def with_strings():
+        return tf.strings.length(tf.strings.as_string(tf.random.uniform([2])))
+
+    assert not tpu.stays_on_the_chip(traced(strategy, with_strings))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prioritization": "rank", "normalize": "buffer", "new_priority": "max_stored"},
+        {"prioritization": "rank", "lockstep": False, "windows": "padded", "frame_stack": 2},
+    ],
+)
+def test_every_method(strategy, options):
+    with strategy.scope():
+        buffer, source = (tfper.PrioritizedReplay(SPEC, 2, 300, **options) for _ in range(2))
+    lanes = None if options.get("lockstep", True) else [1, 0]
+
+    def from_the_host():
+        named = lanes and [3, 2, 1, 0]
+        buffer.add_batch(zeros(4), tf.ones([4]), environments=named)
+        buffer.add_sequence(zeros(4, 3), environments=named)
+        buffer.end_episodes([3]), buffer.set_alpha(0.5), buffer.rerank(), buffer.clear()
+        return buffer.can_sample(2), buffer.num_frames(), buffer.stats()
+
+    def on_a_chip():
+        buffer.add_batch(zeros(2), environments=lanes)
+        buffer.add_sequence(zeros(2, 3), environments=lanes), buffer.copy_from(source)
+        _, info = buffer.sample(4, 2)
+        buffer.update_priorities(info.keys, buffer.priorities(info.keys))
+        buffer.end_episodes([1]), buffer.set_alpha(0.5), buffer.rerank(), buffer.clear()
+        return buffer.read(info.keys), buffer.can_sample(2), buffer.num_frames(), buffer.stats()
+
+    assert tpu.stays_on_the_chip(traced(strategy, on_a_chip))
+    assert tpu.stays_on_the_chip(
+        tf.function(from_the_host, autograph=False).get_concrete_function()
+    )
+    with pytest.raises(RuntimeError, match="XLA cannot compile"):
+        traced(strategy, lambda: buffer.keys(0))
+
+
+def test_save_and_restore(strategy):
+    with strategy.scope():
+        contents = tfper.PrioritizedReplay(SPEC, 2, 300)._saver.contents
+
+    def save_and_restore():
+        contents.restore(contents.save(), contents.version)
+
+    assert tpu.stays_on_the_chip(
+        tf.function(save_and_restore, autograph=False).get_concrete_function()
+    )
+
+
+def test_each_variable_is_filled_once_on_each_chip(strategy, monkeypatch):
+    fill, filled = placement.Placement._fill, []
+
+    def record(self, cell):
+        filled.append((cell.name, (value := fill(self, cell)).device[-5:]))
+        return value
+
+    monkeypatch.setattr(placement.Placement, "_fill", record)
+    with strategy.scope():
+        buffer = tfper.PrioritizedReplay(SPEC, 2, 300)
+    assert filled == [(name, f"CPU:{i}") for name in buffer._placement.variables for i in (0, 1)]
+    assert isinstance(buffer._placement, replicas.Replicas)
+    assert buffer._placement.owner.sampler.nodes.layout.fanout == 128
+
+
+def test_the_learner_has_no_summary_on_the_chip(strategy, tmp_path):
+    with strategy.scope():
+        counter = common.create_variable("step")
+        agent = agents.dqn(train_step_counter=counter)
+        buffer = tfper.TFPrioritizedReplayBuffer(agent.collect_data_spec, 1, 300)
+    learner = tfper.PrioritizedLearner(str(tmp_path), counter, agent, buffer, 4, strategy=strategy)
+    with learner.train_summary_writer.as_default(), tf.summary.record_if(True), strategy.scope():
+        assert tpu.stays_on_the_chip(learner._train.get_concrete_function(tf.constant(2), None, 1))
+        assert tpu.stays_on_the_chip(learner._loss_on_replicas.get_concrete_function())
+
+
+def test_the_snippet_in_the_manual(strategy):
+    page = (buffers.ROOT / "docs" / "devices.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    envs = [suite_gym.load("CartPole-v1") for _ in range(tpu.CORES)]
+    env = tf_py_environment.TFPyEnvironment(batched_py_environment.BatchedPyEnvironment(envs))
+    names = {"tf": tf, "tfper": tfper, "strategy": strategy, "env": env}
+    names["DynamicStepDriver"] = dynamic_step_driver.DynamicStepDriver
+    names["make_agent"] = lambda: dqn.Dqn(env.time_step_spec(), env.action_spec(), 9).agent
+    exec(code, names)
+    assert tpu.stays_on_the_chip(names["train"].get_concrete_function())
+
+
+class _TracedError(Exception):
+    pass
+
+
+def test_the_distributed_example(strategy, monkeypatch):
+    """Its `main` runs as it is, except that each of its two steps is only traced."""
+    import dqn_distributed  # It defines flags, so no other test may import an example with them.
+
+    traces, compile_ = [], common.function
+
+    def only_trace(function):
+        def trace():
+            traces.append(compile_(function).get_concrete_function())
+            if len(traces) == 2:
+                raise _TracedError
+
+        return trace
+
+    monkeypatch.setattr(dqn_distributed, "make_strategy", lambda: strategy)
+    monkeypatch.setattr(dqn_distributed, "common", types.SimpleNamespace(function=only_trace))
+    monkeypatch.setattr(tfper.PrioritizedReplay, "num_frames", lambda _: np.inf)
+    flags.FLAGS.mark_as_parsed()
+    with pytest.raises(_TracedError):
+        dqn_distributed.main([])
+    assert all(map(tpu.stays_on_the_chip, traces))
