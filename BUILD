@@ -14,6 +14,7 @@ py_library(
     srcs = [
         "examples/cartpole.py",
         "examples/dqn.py",
+        "examples/quiet.py",
         "examples/report.py",
     ],
     imports = ["examples"],

@@ -49,7 +49,18 @@ def measure(options: dict[str, Any]) -> None:
     )
 
 
+def measure_many_fields() -> None:
+    kinds = [([], tf.float32), ([3], tf.float32), ([], tf.int64), ([], tf.bool), ([2], tf.int32)]
+    spec = {f"field_{i}": tf.TensorSpec(*kinds[i % len(kinds)]) for i in range(200)}
+    buffer = tfper.PrioritizedReplay(spec, 8, 1024)
+    buffer.add_batch({name: tf.zeros([8, *s.shape], s.dtype) for name, s in spec.items()})
+    start = time.perf_counter()
+    buffer.sample(256)
+    print(f"With 200 fields, the first draw takes {time.perf_counter() - start:.1f} s")
+
+
 if __name__ == "__main__":
     print(f"TensorFlow {tf.__version__}")
     for options in OPTIONS:
         measure(options)
+    measure_many_fields()

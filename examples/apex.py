@@ -7,6 +7,9 @@ import os
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
+import quiet  # noqa: F401
+
+# isort: split
 import gymnasium as gym
 import keras
 import numpy as np

@@ -4,6 +4,9 @@ import os
 
 os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # TF-Agents needs Keras 2.
 
+import quiet  # noqa: F401
+
+# isort: split
 import dqn
 import report
 import tf_keras
@@ -17,7 +20,7 @@ from tf_agents.utils import common
 import tfper
 
 ROOT = flags.DEFINE_string("root_dir", None, "Holds checkpoints and summaries.", required=True)
-STEPS = flags.DEFINE_integer("steps", 30_000, "Training steps.", lower_bound=1)
+STEPS = flags.DEFINE_integer("steps", 60_000, "The most training steps.", lower_bound=1)
 ROUND = flags.DEFINE_integer("round", 2_000, "Training steps between saves.", lower_bound=1)
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 64, "Windows in a training batch.")
 SEED = flags.DEFINE_integer("seed", 0, "Seeds the network, the environment and the buffer.")
@@ -45,13 +48,15 @@ def main(_: list[str]) -> None:
 
     while buffer.num_frames() < 1000:
         collector.run()
-    while step < STEPS.value:
+    # DQN that trains on may lose the task again, prioritized or not. So it stops once it has won.
+    score = report.gym_score(model.act, episodes=20)
+    while step < STEPS.value and score < report.BEST_SCORE:
         round_end = min(int(step) + ROUND.value, STEPS.value)
         while step < round_end:
             collector.run()
             learner.run(STEPS_PER_TURN)
         checkpointer.save(step)
-        frames, score = int(buffer.num_frames()), report.gym_score(model.act)
+        frames, score = int(buffer.num_frames()), report.gym_score(model.act, episodes=20)
         print(f"Saved at step {int(step)} with {frames} frames, return {score:.0f}", flush=True)
 
     report.print_score(model.act)

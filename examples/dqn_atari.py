@@ -2,6 +2,9 @@
 
 import collections
 
+import quiet  # noqa: F401
+
+# isort: split
 import keras
 import numpy as np
 import tensorflow as tf

@@ -4,6 +4,9 @@ import os
 
 os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # TF-Agents needs Keras 2.
 
+import quiet  # noqa: F401
+
+# isort: split
 import dqn
 import report
 import tf_keras
@@ -14,7 +17,7 @@ from tf_agents.utils import common
 
 import tfper
 
-STEPS = flags.DEFINE_integer("steps", 30_000, "Training steps.", lower_bound=1)
+STEPS = flags.DEFINE_integer("steps", 60_000, "The most training steps.", lower_bound=1)
 ROUND = flags.DEFINE_integer("round", 2_000, "Training steps between scores.", lower_bound=1)
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 64, "Windows in a training batch.")
 SEED = flags.DEFINE_integer("seed", 0, "Seeds the network, the environment and the buffer.")
@@ -44,8 +47,11 @@ def main(_: list[str]) -> None:
         collect_step()
         train_step()
         if step % ROUND.value == 0 or step == STEPS.value:
-            returns[step] = report.gym_score(model.act)
-            progress.update(step, [("return", returns[step])])
+            returns[step] = report.gym_score(model.act, episodes=20)
+            solved = returns[step] == report.BEST_SCORE
+            progress.update(step, [("return", returns[step])], finalize=solved or None)
+            if solved:  # DQN that trains on may lose the task again, prioritized or not.
+                break
 
     report.save_curve(CURVE.value, returns)
     report.print_score(model.act)

@@ -1,5 +1,8 @@
 """Three-step double DQN on Gymnasium's CartPole-v1, with Keras 3 and no TF-Agents."""
 
+import quiet  # noqa: F401
+
+# isort: split
 import gymnasium as gym
 import keras
 import numpy as np

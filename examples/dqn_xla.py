@@ -4,6 +4,9 @@ import os
 
 os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # TF-Agents needs Keras 2.
 
+import quiet  # noqa: F401
+
+# isort: split
 import cartpole
 import dqn
 import report

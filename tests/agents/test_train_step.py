@@ -69,7 +69,7 @@ def recurrent(**options):
     return agents.dqn(layers=[dynamic_unroll_layer.DynamicUnroll(cell)], **options)
 
 
-@pytest.mark.parametrize("num_steps", [4, 7])
+@pytest.mark.parametrize("num_steps", [pytest.param(4, marks=pytest.mark.slow), 7])
 @pytest.mark.parametrize("ending", ["boundary", "terminal", "break"])
 def test_padding_changes_neither_gradient_nor_priority(num_steps, ending):
     """Every value is 1 and gamma is 1/2, so a step's error is its reward less 1/2, or at a terminal
@@ -233,6 +233,7 @@ def test_a_subclass_that_changes_the_loss_warns_by_name(recwarn):
         np.testing.assert_allclose(train_once(agents.dqn(Regularised), "eager"), REWARDS)
 
 
+@pytest.mark.slow
 def test_cql_runs_with_a_warning():
     options = {"cql_alpha": 1.0, "num_cql_samples": 2, "include_critic_entropy_term": False}
     optimizers = {f"{name}_optimizer": agents.sgd() for name in ("actor", "critic", "alpha")}

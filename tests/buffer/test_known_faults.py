@@ -102,6 +102,7 @@ def test_every_type_comes_back_bit_for_bit(mode):
     assert [n for n in spec if not buffers.same_bits(drawn[n], items[n][info.keys])] == []
 
 
+@pytest.mark.slow
 def test_many_calls_neither_leak_nor_retrace():
     buffer, item = buffers.numbers(101), np.int64([7])
 

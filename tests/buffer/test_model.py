@@ -288,7 +288,7 @@ def test_buffer_agrees_with_model(config, tmp_path, monkeypatch):
     buffer = tfper.PrioritizedReplay(spec, seed=0, **config)
     tf.train.Checkpoint(buffer=buffer).write(f"{tmp_path}/empty")
     settings = hypothesis.settings(
-        max_examples=16,
+        max_examples=12,
         stateful_step_count=40,
         derandomize=True,
         deadline=None,

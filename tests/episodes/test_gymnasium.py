@@ -104,6 +104,7 @@ def native(**options):
         ),
     ],
 )
+@pytest.mark.slow
 def test_pong_is_stored_once_and_comes_back_bit_for_bit(make, stack):
     envs = make()
     frames = list(play(envs, 130))

@@ -23,3 +23,10 @@ def test_the_code_on_data_runs(tmp_path, monkeypatch):
     assert buffers.same_bits(
         names["loaded"].read(599)[0]["observation"], names["items"]["observation"][1, -1]
     )
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs(tmp_path):
+    code = "".join(code_in("docs/tutorial.md")).replace("STEPS = 20_000", "STEPS = 50")
+    output = buffers.python("-c", code, cwd=tmp_path, TF_USE_LEGACY_KERAS=None)
+    assert 1000 < int(re.search(r"with (\d+) windows to draw", output)[1]) < 4 * 300

@@ -29,7 +29,10 @@ def check_run(output, picture):
 
 def test_the_demo_learns(tmp_path):
     """A policy that has learnt nothing scores about 10, and a random one about 22."""
-    output = buffers.finish(start(tmp_path, "dqn_xla"))
+    output = buffers.finish(start(tmp_path, "dqn_xla", TF_CPP_MIN_LOG_LEVEL=None))
+    assert output.split("/100000")[0].count("\n") < 8, (
+        output
+    )  # Few notices come before its progress.
     check_run(output, tmp_path / "dqn_xla.png")
     assert float(re.search(r"CartPole-v1: ([\d.]+)", output)[1]) > 100
 

@@ -97,6 +97,7 @@ def test_frames_are_copied_for_a_save_only_if_an_add_comes_between(tmp_path, mon
     ("options", "saving"),
     [({}, "plainly"), ({"frame_stack": 2}, "plainly"), ({}, "in a graph"), ({}, "asynchronously")],
 )
+@pytest.mark.slow
 def test_every_save_beside_a_writer_holds_one_moment(tmp_path, options, saving):
     """Each of three tables holds the frame's key, and so does its priority."""
     spec = {**EPISODIC, "observation": tf.TensorSpec([512, 2]), "large": tf.TensorSpec([128])}

@@ -75,6 +75,7 @@ def test_an_empty_shard_is_masked_and_only_all_empty_raises():
     assert buffer.stats().masked_rows == 2
 
 
+@pytest.mark.slow
 def test_shards_draw_and_update_apart_and_are_all_saved(tmp_path):
     strategy = mirrored(2)
     buffer, twin = (sharded(strategy, 1, environments=16, stratified=False, seed=s) for s in (0, 1))

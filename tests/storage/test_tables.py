@@ -34,3 +34,16 @@ def test_padded_tables_of_format_1_open_divided(monkeypatch, retrace):
         assert buffers.same_bits(buffer.read(np.arange(6, 14))[0], frames[6:])
         held = [v.shape.num_elements() for v in buffer.variables if v.name.startswith("frames")]
         assert held == {33: [96, 96, 72], 130: [1024, 16]}[width]
+
+
+def test_a_frame_of_many_fields_comes_back():
+    kinds = [([], np.float32), ([3], np.uint8), ([], np.int64), ([2], np.float16)]
+    items = {
+        f"field_{i}": np.arange(i, i + 2 * np.prod(shape)).reshape(2, *shape).astype(dtype)
+        for i, (shape, dtype) in enumerate(kinds * 9)
+    }
+    spec = {name: tf.TensorSpec(x.shape[1:], x.dtype) for name, x in items.items()}
+    buffer = tfper.PrioritizedReplay(spec, 2, 4)
+    buffer.add_batch(items)
+    stored, _ = buffer.read([0, 1])
+    assert [name for name in spec if not buffers.same_bits(stored[name], items[name])] == []

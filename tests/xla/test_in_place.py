@@ -100,6 +100,7 @@ def test_batches_that_are_shared_among_threads():
         {"windows": "in_episode", "fixed": 2},
     ],
 )
+@pytest.mark.slow
 def test_variants(options):
     assert work_in("sausueaes", **options) == []
 
@@ -107,11 +108,13 @@ def test_variants(options):
 @pytest.mark.parametrize(
     "options", [{}, {"lockstep": False}, {"lockstep": False, "windows": "padded", **VARIANTS}]
 )
+@pytest.mark.slow
 def test_sequences_and_uneven_environments(options):
     assert work_in("sqasuqqrc", **options) == []
 
 
 @pytest.mark.parametrize("order", ["asu", "uqs"])
+@pytest.mark.slow
 def test_uneven_environments_in_a_loop(order):
     assert work_in(order, looped=True, lockstep=False) == []
 
@@ -131,6 +134,7 @@ def when(condition, body):
     ],
 )
 @pytest.mark.parametrize("looped", [False, True])
+@pytest.mark.slow
 def test_branches(form, free, looped):
     """The manual lists these forms. If XLA learns to run the last in place, it can say less."""
     buffer = tfper.PrioritizedReplay(buffers.EPISODIC, 4, CAPACITY // 4)

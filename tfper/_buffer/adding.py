@@ -100,7 +100,9 @@ class Adder:
 
         def check(start: int | tf.Tensor, so_far: tf.Tensor) -> tf.Tensor:
             trusted = tf.minimum(tf.convert_to_tensor(start), _OVERLAP)
-            answers = self._placement.run_each(Shard.can_add, chunk(start), trusted=trusted)
+            answers = self._placement.run_each(
+                Shard.can_add_sequence, chunk(start), trusted=trusted
+            )
             return so_far & tf.reduce_all(answers)
 
         def add(start: int | tf.Tensor, defaults: tf.Tensor) -> tf.Tensor:

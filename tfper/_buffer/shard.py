@@ -54,20 +54,22 @@ class Shard:
         self._add(*self._unroll(**chunk), tf.bitcast(default[0], tf.uint32))
         return default
 
-    def can_add(self, trusted: tf.Tensor | None = None, **frames: Any) -> tf.Tensor:
-        """Whether the storage takes a step or, but for its first `trusted` steps, a chunk."""
-        if trusted is None:
-            plan, values, hints = (
-                self.writer.plan_step(frames["environments"]),
-                self.options.fields.parcels.unpack(frames["parcel"]),
-                None,
-            )
-        else:
-            plan, values, _, hints = self._unroll(**frames)
+    def can_add(
+        self, parcel: dict[str, Any], environments: tf.Tensor | None, **_: Any
+    ) -> tf.Tensor:
+        """Whether the storage takes a step."""
+        plan, values = (
+            self.writer.plan_step(environments),
+            self.options.fields.parcels.unpack(parcel),
+        )
+        return ~tf.reduce_any(self.storage.misfits(plan, values, self._follow(plan, values, None)))
+
+    def can_add_sequence(self, trusted: tf.Tensor, **chunk: Any) -> tf.Tensor:
+        """Whether it takes a chunk, leaving aside the first `trusted` steps."""
+        plan, values, _, hints = self._unroll(**chunk)
         misfits = self.storage.misfits(plan, values, self._follow(plan, values, hints))
-        if trusted is not None:
-            misfits &= tf.range(plan.size) % (plan.size // int(plan.lanes.shape[0])) >= trusted
-        return ~tf.reduce_any(misfits)
+        by_lane = tf.reshape(misfits, [int(plan.lanes.shape[0]), -1])
+        return ~tf.reduce_any(by_lane & (tf.range(tf.shape(by_lane)[1]) >= trusted))
 
     def end_episodes(self, chosen: tf.Tensor) -> None:
         self.sampler.end_episodes(self.writer.ring(), chosen)
@@ -97,10 +99,8 @@ class Shard:
             self.masked_rows.add(tf.where(draw.drawn, 0, tf.size(draw.keys)))
         valid = draw.drawn
         if num_steps and (real := self.sampler.windows.real_frames(ring, slots)) is not None:
-            valid, draw = (
-                valid & tf.reshape(real, [-1]),
-                draw._replace(ids=tf.where(real, draw.ids, -1)),
-            )
+            valid &= tf.reshape(real, [-1])
+            draw = draw._replace(ids=tf.where(real, draw.ids, -1))
         values = self._read(ring, slots, valid)
         return draw._replace(values=values), draw.summary()
 
@@ -146,10 +146,8 @@ class Shard:
         ring = self.writer.ring()
         if num_steps > ring.length:
             return (), tf.zeros([1])
-        can = self.sampler.windows.has_frames(ring, num_steps) & self.sampler.has_mass(
-            ring, num_steps
-        )
-        return (), tf.cast([can], tf.float32)
+        enough = self.sampler.windows.has_frames(ring, num_steps)
+        return (), tf.cast([enough & self.sampler.has_mass(ring, num_steps)], tf.float32)
 
     def num_frames(self) -> tf.Tensor:
         return tf.cast(self.writer.ring().size, tf.int64)

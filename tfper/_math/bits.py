@@ -42,8 +42,10 @@ def decode(rows: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
     """Undoes `encode`."""
     count, own = rows.shape.as_list()[0], unit(spec)
     count = tf.shape(rows)[0] if count is None else count
-    units = tf.reshape(tf.bitcast(rows, own), [count, rows.shape[1] * rows.dtype.size // own.size])
-    units = units[:, : width(spec, own)]
+    units = rows
+    if rows.dtype != own:
+        held = int(rows.shape[1]) * rows.dtype.size // own.size
+        units = tf.reshape(tf.bitcast(rows, own), [count, held])[:, : width(spec, own)]
     real = spec.dtype.real_dtype
     shape = [count, *spec.shape] + [2] * spec.dtype.is_complex + [2] * (real.size == 8)
     units = tf.reshape(units, shape)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfper._math import bits
+from tfper._xla import ops
 from tfper._xla.arrays import Array, Rows
 from tfper._xla.variables import Variables
 
@@ -70,8 +71,8 @@ class Table:
 
     def read(self, slots: tf.Tensor, valid: tf.Tensor) -> dict[int, tf.Tensor]:
         rows = tf.concat([piece.read(slots, valid) for piece in self.pieces], 1)
-        spans = zip(self.specs.items(), itertools.pairwise(self._edges), strict=True)
-        return {i: bits.decode(rows[:, start:stop], spec) for (i, spec), (start, stop) in spans}
+        columns = zip(self.specs.items(), ops.split_columns(rows, self._edges), strict=True)
+        return {i: bits.decode(column, spec) for (i, spec), column in columns}
 
 
 class _Piece:

@@ -4,6 +4,7 @@ There, `tf.gather` reads the nearest row for an index out of range, and a scatte
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -17,6 +18,7 @@ DROP = -1
 
 _ONE_THREAD_BYTES = 20 * 1024
 _UNROLLED_STEPS = 8
+_DISTINCT_KERNELS = 32
 
 
 def materialize(value: tf.Tensor) -> tf.Tensor:
@@ -49,6 +51,23 @@ def running_sums(rows: tf.Tensor) -> tf.Tensor:
 def read_run(array: tf.Tensor, start: tf.Tensor, length: int) -> tf.Tensor:
     """Returns `array[start : start + length]` of a vector. The run must lie inside it."""
     return tf.ensure_shape(xla.dynamic_slice(array, [start], [length]), [length])
+
+
+def split_columns(rows: tf.Tensor, edges: list[int]) -> list[tf.Tensor]:
+    """Returns the columns between each two edges.
+
+    XLA compiles a kernel for each part, but equal kernels only once. So of many parts it is not
+    told where they start, which leaves those of one width alike.
+    """
+    spans = list(itertools.pairwise(edges))
+    if len(spans) <= _DISTINCT_KERNELS:
+        return [rows[:, start:stop] for start, stop in spans]
+    count, parts = rows.shape.as_list()[0], []
+    for start, stop in spans:
+        corner = [0, materialize(tf.constant(start, tf.int32))]
+        parts.append(xla.dynamic_slice(rows, corner, [count or tf.shape(rows)[0], stop - start]))
+        parts[-1].set_shape([count, stop - start])
+    return parts
 
 
 def write_run(array: tf.Tensor, start: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
