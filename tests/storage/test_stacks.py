@@ -34,7 +34,7 @@ def test_pong_comes_back_bit_for_bit_in_a_quarter_of_the_memory():
             np.concatenate([image.repeat(3, -1) if first else stacks[-1][..., 1:], image], -1)
         )
         buffer.add_batch(frame(stacks[-1], FIRST if first else MID))
-    items, info = buffer.sample(199, 2)
+    items, info = buffer.sample(512, 2)
     assert np.unique(info.ids).tolist() == list(range(130, 330))
     assert len({stack.tobytes() for stack in stacks[130:]}) > 50
     assert buffers.same_bits(items["observation"], np.stack(stacks)[info.ids])

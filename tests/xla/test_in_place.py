@@ -88,7 +88,8 @@ def test_single_rows(width):
 
 
 def test_batches_that_are_shared_among_threads():
-    assert work_in("sausu", environments=128, count=4096, num_steps=4) == []
+    count = 512 if buffers.FOR_ACCELERATOR else 4096  # A wide tree's batch has 128 children a row.
+    assert work_in("sausu", environments=128, count=count, num_steps=4) == []
 
 
 @pytest.mark.parametrize(
