@@ -49,7 +49,7 @@ def test_breaks_stay_breaks(mode):
     assert set(target.sample(64, 2)[0]["observation"][:, 0].numpy()) == {1, 12, 13, 15, 17}
 
 
-def test_the_adapter_takes_over_a_uniform_buffers_frames():
+def test_the_adapter_takes_over_a_uniform_buffers_frames(monkeypatch):
     uniform = tf_uniform_replay_buffer.TFUniformReplayBuffer(NUMBER, 2, 5)
     for time in range(7):
         uniform.add_batch(tf.constant([time, 100 + time], tf.int64))
@@ -57,6 +57,13 @@ def test_the_adapter_takes_over_a_uniform_buffers_frames():
     buffer.copy_from(uniform)
     assert same_bits(buffer.gather_all(), uniform.gather_all())
     assert len(by_item(buffer)) == 10
+
+    read = uniform._data_table.read
+    monkeypatch.setattr(
+        uniform._data_table, "read", lambda rows: (uniform.add_batch(rows[:, 0]), read(rows))[1]
+    )
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Pause its writers"):
+        buffer.copy_from(uniform)
 
 
 def test_a_source_that_does_not_fit_is_named_and_changes_nothing():
@@ -98,3 +105,15 @@ def test_each_shard_copies_its_own():
     tf.function(lambda: strategy.run(target.copy_from, [source]), autograph=False)()
     shards = strategy.run(lambda: target.read([0, 1])[0])
     assert [shard.numpy().tolist() for shard in shards.values] == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(("length", "expected"), [(4, {3, 4}), (3, {4})])
+def test_an_oldest_frame_that_may_be_a_reset_step_starts_no_window(length, expected):
+    """The source follows no episodes. Frame 2 is a reset step, and frame 3 only might be."""
+    spec = {**FLAGS, "observation": tf.TensorSpec([2], tf.int64)}
+    source, ends = tfper.PrioritizedReplay(spec, 1, length), [[True] + [False] * 4]
+    stacks = [[[0, 1], [1, 2], [3, 3], [3, 4], [4, 5]]]
+    source.add_sequence({"observation": stacks, "terminated": ends, "truncated": ends})
+    target = tfper.PrioritizedReplay(spec, 1, 8, autoreset="next_step", frame_stack=2)
+    target.copy_from(source)
+    assert set(target.sample(16, 2)[0]["observation"][:, 0, 1].numpy()) == expected

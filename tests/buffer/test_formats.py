@@ -26,20 +26,22 @@ def drawing(recorded_keys):
     return draw
 
 
-@pytest.mark.parametrize("name", ["format1-tf2.15", "format1-tf2.22"])
-def test_released_checkpoints_still_resume(name):
-    restored, checkpoint = resume.build(seed=2, epsilon=0.5)
-    checkpoint.read(f"{FIXTURES}/{name}").assert_consumed()
-    for kind, expected in json.loads((FIXTURES / "format1.json").read_text()).items():
+@pytest.mark.parametrize("tensorflow", ["2.15", "2.22"])
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_released_checkpoints_still_resume(version, tensorflow):
+    recorded = json.loads((FIXTURES / f"format{version}.json").read_text())
+    restored, checkpoint = resume.build(recorded, seed=2, epsilon=0.5)
+    checkpoint.read(f"{FIXTURES}/format{version}-tf{tensorflow}").assert_consumed()
+    for kind, expected in recorded.items():
         buffer = restored[kind]
         assert buffers.variable(buffer, "seed") == 1
         for time in range(5, 12):
-            stored = buffer.read([2 * time + 2, 2 * time + 3])[0]
+            stored, _ = buffer.read([2 * time + 2, 2 * time + 3 + 2 * (kind == "uneven")])
             np.testing.assert_equal(tf.nest.map_structure(np.array, stored), resume.frames(time))
 
         record = resume.train(buffer, resume.FUTURE, drawing(iter(expected[KEYS::10])))
         for place, (got, wanted) in enumerate(zip(record, expected, strict=True)):
-            if place % 10 == WEIGHTS and kind == "variants":  # They depend on the other rows.
+            if place % 10 == WEIGHTS and kind != "plain":  # They depend on the other rows.
                 got = np.divide(got, max(got))
             np.testing.assert_allclose(got, wanted, rtol=1e-5)
             assert np.array_equal(np.round(got), np.round(wanted))

@@ -78,6 +78,7 @@ def test_bad_construction(arguments, words):
         ("update_priorities", ([0, 1], [1.0]), "errors has shape"),
         ("update_priorities", ([0, 1], np.ones((2, 3))), "sequence_priority"),
         ("update_priorities", ([0.5], [1]), "keys must be integers"),
+        ("update_priorities", ([False, True], [1, 1]), "not bool"),
         ("update_priorities", ([0], ["1"]), "errors must be real"),
         ("update_priorities", ([0], None), "errors must be"),
         ("add_batch", ([1], [1.0, 2.0]), "priorities has shape"),

@@ -25,13 +25,14 @@ SPEC = {
 OPTIONS = {
     "plain": {"normalize": "buffer", "new_priority": "max_stored"},
     "variants": {"prioritization": "rank", "rerank_period": 2, "frame_stack": 2, "period": 2},
+    "uneven": {"lockstep": False, "windows": "padded", "frame_stack": 2, "period": 2},
 }
 
 FUTURE = range(12, 15)
 
 
-def build(**changes):
-    buffers = {n: tfper.PrioritizedReplay(SPEC, 2, 7, **o, **changes) for n, o in OPTIONS.items()}
+def build(kinds=tuple(OPTIONS), **changes):
+    buffers = {n: tfper.PrioritizedReplay(SPEC, 2, 7, **OPTIONS[n], **changes) for n in kinds}
     return buffers, tf.train.Checkpoint(**buffers)
 
 
@@ -65,12 +66,16 @@ def train(buffer, times, draw=lambda buffer: buffer.sample(4, 3)):
 
 
 def past(buffers):
-    for buffer in buffers.values():
+    for kind, buffer in buffers.items():
         buffer.add_batch(frames(0))
         buffer.clear()
+        if kind == "uneven":
+            buffer.add_batch(frames(0), environments=[-1, 1])
         train(buffer, range(12))
         buffer.set_alpha(0.5)
         buffer.update_priorities([0, 24, 25, 23], [1, np.nan, 9, 2])
+        if kind == "uneven":
+            buffer.end_episodes([0])
 
 
 def future(buffers):

@@ -50,4 +50,4 @@ def stays_on_the_chip(trace):
         return True
     text = bridged(trace)
     assert "tf_device.cluster_func" in text
-    return "_XlaHostComputeMlir" not in text
+    return "tf_device.launch" not in text  # That holds ops for the host, before, during or after.

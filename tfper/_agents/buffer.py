@@ -103,7 +103,13 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
         def take(start: Any, room: int) -> dict[str, Any]:
             ids = oldest + tf.cast(start + tf.range(room), tf.int64)
             items = source._data_table.read(lanes * length + ids % length)
-            return {"parcel": parcels.of_tensors(tf.nest.flatten(items)), "priorities": None}
+            with tf.control_dependencies(values := tf.nest.flatten(items)):
+                intact = source._last_id - length < ids[0]
+            with checks.require(intact, copying.OVERWRITTEN):
+                return {
+                    "parcel": parcels.of_tensors(list(map(tf.identity, values))),
+                    "priorities": None,
+                }
 
         lengths = tf.fill([count], tf.cast(adds - oldest, tf.int32))
         return copying.Source(Fields(source.data_spec), count, lengths, take)

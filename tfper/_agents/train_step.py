@@ -10,6 +10,7 @@ from tf_agents.agents import tf_agent
 from tfper._agents import padding, trainers
 from tfper._buffer.replay import PrioritizedReplay
 from tfper._inputs import checks
+from tfper._xla import ops
 
 ErrorFn = Callable[[Any, tf_agent.LossInfo], tf.Tensor]
 
@@ -99,6 +100,6 @@ def window_length(
 
 def summaries_where_possible() -> contextlib.AbstractContextManager:
     """An agent's summaries keep it from compiling, on a TPU too, unless its MLIR bridge is on."""
-    if tf.__internal__.get_enclosing_xla_context():
+    if ops.under_xla():
         return tf.summary.record_if(False)
     return contextlib.nullcontext()

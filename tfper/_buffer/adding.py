@@ -13,7 +13,7 @@ from tfper._inputs import checks
 from tfper._inputs.fields import Leaf
 from tfper._state.placement import Arguments, Placement
 from tfper._writing import writers
-from tfper._xla import sessions
+from tfper._xla import ops, sessions
 
 _CHUNK_BYTES, _CHUNK_FRAMES = 2**24, 2**17
 _STEPS_IF_UNKNOWN = 64
@@ -88,8 +88,10 @@ class Adder:
 
     def load(self, feed: Feed) -> Any:
         """Adds all of a feed, or nothing if a frame cannot be stored. Returns a tensor to run."""
-        total = feed.steps if isinstance(feed.steps, int) else tf.reduce_max(feed.steps)
-        room, shards = self._room(feed.rows, checks.static(total)), self._placement.reach
+        total = (
+            feed.steps if isinstance(feed.steps, int) else checks.static(tf.reduce_max(feed.steps))
+        )
+        room, shards = self._room(feed.rows, total), self._placement.reach
 
         def chunk(start: int | tf.Tensor) -> Arguments:
             if isinstance(left := feed.steps - start, int):
@@ -110,9 +112,9 @@ class Adder:
             used = self._placement.run_each(Shard.add_sequence, split)
             return used[0] if shards == 1 else tf.concat(used, 0)
 
-        stride = room if checks.static(total <= room) is True else room - _OVERLAP
-        with self._require_storable(lambda: _loop(total, stride, check, tf.constant(True))):
-            return _loop(total, room, add, tf.constant(np.full(shards, -1, np.float32)))
+        stride = room if isinstance(total, int) and total <= room else room - _OVERLAP
+        with self._require_storable(lambda: ops.for_range(total, stride, check, tf.constant(True))):
+            return ops.for_range(total, room, add, tf.constant(np.full(shards, -1, np.float32)))
 
     def end_episodes(self, environments: Any) -> Any:
         count = self.num_environments
@@ -210,23 +212,9 @@ class Adder:
         most = 1 << max(frames // rows, 2 * _OVERLAP).bit_length() - 1
         if not isinstance(total, int):
             return min(_STEPS_IF_UNKNOWN, most)
-        if tf.__internal__.get_enclosing_xla_context():
+        if ops.under_xla():
             return min(max(total, 1), most)
         return min(1 << max(total - 1, 0).bit_length(), most)
-
-
-def _loop(total: Any, stride: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
-    """Runs `state = step(start, state)` for each `start` in `range(0, total, stride)`."""
-    total = checks.static(total)
-    if isinstance(total, int) and (tf.executing_eagerly() or total <= stride):
-        for start in range(0, total, stride):
-            state = step(start, state)
-        return state
-    # It counts in ones: XLA in TensorFlow 2.22 runs `for (i = 0; i < 1; i += 64)` zero times.
-    turns = (total + (stride - 1)) // stride
-    return tf.while_loop(
-        lambda i, _: i < turns, lambda i, x: (i + 1, step(i * stride, x)), (0, state)
-    )[1]
 
 
 def _steps_of(leaf: Leaf, start: int | tf.Tensor, room: int) -> Leaf:

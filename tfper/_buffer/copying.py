@@ -15,6 +15,10 @@ from tfper._inputs.options import Options
 from tfper._state.placement import Arguments, Placement
 from tfper._xla import sessions
 
+OVERWRITTEN = (
+    "The source lost frames while they were being copied. Pause its writers for copy_from."
+)
+
 
 class Source(NamedTuple):
     """The frames of another buffer."""
@@ -34,14 +38,21 @@ def open_shard(source: Placement[Shard], target: Options) -> Source:
     counters, broken_off = source.run(Shard.counters), source.run(Shard.broken_off)
     ring = source.owner.writer.ring(counters)
     # A reset step is known by the end before it, which the oldest frame has lost.
-    kept = marks.BREAK | (marks.BOUNDARY if options.autoreset == target.autoreset else 0)
+    # If the source has not marked it, any such frame may be one, and must start no window.
+    marked = options.follows_episodes and options.autoreset == target.autoreset
+    kept = marks.BREAK | (marks.BOUNDARY if marked else 0)
+    suspect = not marked and target.autoreset == "next_step"
 
     def take(start: Any, room: int) -> Arguments:
         offsets = tf.cast(start + tf.range(room), tf.int64)
-        part, live = source.run(Shard.export, keys=ring.from_oldest(offsets)[0], kept=kept)
+        keys, ids = ring.from_oldest(offsets)
+        part, live = source.run(Shard.export, keys=keys, kept=kept)
+        if suspect:
+            has_lost_its_past = tf.equal(offsets, 0) & (ids > 0)
+            part["hints"] = marks.bit(has_lost_its_past, marks.BOUNDARY) | part.get("hints", 0)
         with checks.require(
             tf.reduce_all(live | (offsets >= ring.lengths[:, None])),
-            "The source lost frames while they were being copied. Pause its writers for copy_from.",
+            OVERWRITTEN,
         ):
             part = tf.nest.map_structure(tf.identity, part)
         return {"parcel": parcels.of_tensors(part.pop("values")), **part}

@@ -35,6 +35,7 @@ class PyObserver:
         if self._environments is not None:
             with buffer._adder.require_distinct(self._environments):
                 pass
+        self._where = {} if named is None else {"environments": self._environments}
         self._waiting = 0
         if self._chunk > 1:
             shape = [int(rows or 0), self._chunk]
@@ -52,7 +53,7 @@ class PyObserver:
             priorities = None if priorities is None else np.reshape(priorities, [-1])
         if self._chunk == 1:
             items = self._fields.pack(leaves)
-            self._buffer.add_batch(items, priorities, environments=self._environments)
+            self._buffer.add_batch(items, priorities, **self._where)
             return
 
         rows = len(self._priorities)
@@ -78,7 +79,7 @@ class PyObserver:
             self._buffer.add_sequence(
                 self._fields.pack([leaf[:, :steps] for leaf in self._leaves]),
                 self._priorities[:, :steps] if self._priority_fn else None,
-                environments=self._environments,
+                **self._where,
             )
 
     def reset(self) -> None:

@@ -21,7 +21,7 @@ from tfper._state import checkpoint
 from tfper._state.placement import Placement
 from tfper._state.replicas import Replicas
 from tfper._writing.ring import Ring
-from tfper._xla import sessions, sizes
+from tfper._xla import ops, sessions, sizes
 from tfper._xla.programs import Program
 
 do_not_convert = tf.autograph.experimental.do_not_convert
@@ -315,7 +315,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
 
     def _ring(self, method: str) -> Ring:
         self._placement.require_one_shard(method)
-        if _under_xla():
+        if ops.under_xla():
             raise RuntimeError(
                 f"The shape of {method} depends on the content, so XLA cannot compile it. Call it "
                 "outside jit_compile=True."
@@ -340,11 +340,11 @@ class PrioritizedReplay(checkpoint.Checkpointed):
         def draw(**size: Any) -> Batch:
             return self._placement.run_jointly(
                 Shard.draw,
-                {**size, "num_steps": num_steps, "count_masked": _under_xla()},
+                {**size, "num_steps": num_steps, "count_masked": ops.under_xla()},
                 Draw.weigh,
                 beta=self._beta.current() if weighted else 0.0,
                 undivided=count is None and self._options.normalize == "batch",
-                for_asserts=not (tf.executing_eagerly() or _under_xla()),
+                for_asserts=not (tf.executing_eagerly() or ops.under_xla()),
             )
 
         weighted = self._placement.owner.sampler.mass_rule.weighted
@@ -370,7 +370,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
 
     def _report_masked(self, batch: Batch, num_steps: int) -> Any:
         """Outside XLA, raises if no shard could draw, and counts the rows if only others could."""
-        if _under_xla() or (tf.executing_eagerly() and not int(batch.cause)):
+        if ops.under_xla() or (tf.executing_eagerly() and not int(batch.cause)):
             return []
         with contextlib.ExitStack() as passed:
             for known, absent in zip(
@@ -383,10 +383,6 @@ class PrioritizedReplay(checkpoint.Checkpointed):
             masked = tf.where(tf.equal(batch.cause, Cause.NONE), 0, tf.size(batch.info.keys))
             counter = self._placement.variables[self._placement.owner.masked_rows.name]
             return counter.assign_add(tf.cast(masked, tf.int64), read_value=False)
-
-
-def _under_xla() -> bool:
-    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def _any_shard(_: tuple[()], summaries: tf.Tensor) -> tf.Tensor:

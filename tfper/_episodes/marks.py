@@ -74,10 +74,12 @@ class Marks:
         boundary = (
             self.stream.boundaries(values, after_end & ~broken) | has(known, BOUNDARY)
         ) & ~end
-        marks += bit(boundary, BOUNDARY)
+        marks += bit(boundary, BOUNDARY) + bit(broken, BREAK)
         after_episode = has(previous(marks), BOUNDARY) | (after_end & ~boundary)
-        first = self.stream.firsts(values, after_episode & ~broken)
-        marks += bit(first | after_episode | broken, START) + bit(broken, BREAK)
+        # A boundary frame right after a break comes from a hint, which may be a mere precaution.
+        hinted = has(previous(marks), BOUNDARY) & has(previous(marks), BREAK)
+        first = self.stream.firsts(values, after_episode & ~broken & ~hinted)
+        marks += bit(first | after_episode | broken, START)
         return Steps(marks, first, boundary if self.stream.has_boundaries else end)
 
     def write(self, plan: Plan, marks: tf.Tensor) -> None:

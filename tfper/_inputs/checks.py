@@ -72,6 +72,10 @@ def choice(name: str, value: Any, choices: Collection[Any]) -> None:
 
 def integers(name: str, values: Any) -> tf.Tensor:
     """Returns integers of any type, in a tensor, an array or lists, as an int64 tensor."""
+    if isinstance(values, list | tuple) and values and isinstance(values[0], bool | np.bool_):
+        raise TypeError(
+            f"{name} must be integers, not bool. np.flatnonzero turns a mask into them."
+        )
     values = _to_tensor(name, values, tf.int64)
     if not values.dtype.is_integer:
         raise TypeError(f"{name} must be integers, not {values.dtype.name}.")

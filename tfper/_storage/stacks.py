@@ -42,7 +42,8 @@ class Stacks(Storage):
             f"The field {'/'.join(map(str, stack.field))} is not what frame_stack={stack.size} "
             f"expects: the previous stack moved on by one image or, where an episode starts, "
             f"{start}. Check the axis and padding of tfper.FrameStack, add every step in order, "
-            "and call end_episodes after a reset by hand."
+            "and call end_episodes after a reset by hand. A copy_from that begins in mid-episode "
+            "needs an empty buffer."
         )
 
     def add(self, plan: Plan, values: Sequence[tf.Tensor], steps: Steps | None) -> None:

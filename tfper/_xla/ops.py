@@ -1,4 +1,4 @@
-"""Reads and writes in the forms that XLA compiles well. They run only under XLA.
+"""Reads, writes and loops in the forms that XLA compiles well. The first two need XLA.
 
 There, `tf.gather` reads the nearest row for an index out of range, and a scatter leaves it out.
 """
@@ -6,6 +6,7 @@ There, `tf.gather` reads the nearest row for an index out of range, and a scatte
 import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
@@ -130,3 +131,19 @@ def for_steps(
     if isinstance(stop, int) and stop - start <= _UNROLLED_STEPS:
         return functools.reduce(lambda state, i: step(i, state), range(start, stop), state)
     return tf.while_loop(lambda i, _: i < stop, lambda i, x: (i + 1, step(i, x)), (start, state))[1]
+
+
+def for_range(total: Any, stride: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
+    """Runs `state = step(start, state)` over `range(0, total, stride)`, also outside XLA."""
+    if isinstance(total, int) and (tf.executing_eagerly() or total <= stride):
+        return functools.reduce(
+            lambda state, start: step(start, state), range(0, total, stride), state
+        )
+    # It counts in ones: XLA in TensorFlow 2.22 runs `for (i = 0; i < 1; i += 64)` zero times.
+    turns = tf.convert_to_tensor((total + (stride - 1)) // stride)
+    return for_steps(0, turns, lambda i, state: step(i * stride, state), state)
+
+
+def under_xla() -> bool:
+    """Whether the caller is being traced for XLA, which cannot raise and needs known shapes."""
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None

@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfper._xla import ops
+
 _EXACT_SIZES = 8
 
 
@@ -16,7 +18,7 @@ class Sizes:
 
     def room_for(self, size: int | tf.Tensor) -> int | tf.Tensor:
         """Returns `size` itself, or a larger size to pad to."""
-        if tf.__internal__.get_enclosing_xla_context():  # The caller's program has its own shapes.
+        if ops.under_xla():  # The caller's program has its own shapes.
             return size
         if tf.is_tensor(size):
             return power_of_two(size)
