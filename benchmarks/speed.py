@@ -3,7 +3,7 @@
 python -m benchmarks.speed --new PYTHON --old PYTHON --peers PYTHON
 
 Each contender has a process of its own, and one runs at a time. A round times every contender of
-a row once, so that a slow spell hits them alike. A ratio is the median of the rounds' ratios.
+a row once, so that a slow spell hits them alike. A ratio is that of the medians.
 """
 
 import argparse
@@ -113,7 +113,7 @@ def row(*cells: str, heading: bool = False) -> None:
 def beside_peers(bench: Bench, label: str, case: Case, names: list[str]) -> dict[str, np.ndarray]:
     times = dict(zip(names, bench.time([(name, case) for name in names]), strict=True))
     fastest = min(names[2:], key=lambda name: np.median(times[name]))
-    ratios = [f"{np.median(times[fastest] / times[name]):.2f}" for name in (NEW, OLD)]
+    ratios = [f"{np.median(times[fastest]) / np.median(times[name]):.2f}" for name in (NEW, OLD)]
     row(label, *[spread(times[name]) if name in times else "" for name in CONTENDERS], *ratios)
     return times
 
@@ -158,7 +158,8 @@ def main(rounds: int, chart: str, **interpreters: str) -> None:
             cells = []
             for name in NEW, OLD:
                 first, second = bench.time([(name, case) for case in cases])
-                cells += [f"{spread(first)} / {spread(second)}", f"{np.median(first / second):.2f}"]
+                ratio = np.median(first) / np.median(second)
+                cells += [f"{spread(first)} / {spread(second)}", f"{ratio:.2f}"]
             row(label, *cells)
 
 

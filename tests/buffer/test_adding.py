@@ -35,7 +35,7 @@ def sequence(times):
     }
 
 
-@pytest.mark.parametrize("chunks", ["one", "several"])
+@pytest.mark.parametrize("chunks", [pytest.param("one", marks=pytest.mark.slow), "several"])
 def test_a_sequence_leaves_every_variable_as_single_adds_would(mode, chunks, request):
     if chunks == "several":
         request.getfixturevalue("short_chunks")
@@ -63,6 +63,7 @@ def test_the_default_priority_is_that_before_the_call(new_priority, short_chunks
     assert buffer.stats().nonfinite_updates == 9
 
 
+@pytest.mark.slow
 def test_ever_new_lengths_cause_few_compilations():
     buffer = numbers(4099)
     for steps in range(41):
