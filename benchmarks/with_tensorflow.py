@@ -22,6 +22,7 @@ from tf_agents.utils import common
 import tfper
 from benchmarks import from_python, protocol
 from benchmarks.protocol import ALPHA, ENVIRONMENTS, Case, Timer
+from tfper._buffer.shard import Shard
 
 
 def compiled_loop(turn: Callable[[tf.Tensor, Any], Any], carried: Any = ()) -> Timer:
@@ -78,18 +79,18 @@ def ours(case: Case) -> Timer:
     errors = errors_of(batch, 0)
 
     def cycle(i: tf.Tensor, _: Any = None) -> Any:
-        lanes = None if lockstep else (tf.range(ENVIRONMENTS) + i) % ENVIRONMENTS
-        buffer.add_batch(step_of(case, i), environments=lanes)
+        order = None if lockstep else (tf.range(ENVIRONMENTS) + i) % ENVIRONMENTS
+        buffer.add_batch(step_of(case, i), environments=order)
         batch, info = buffer.sample(case.batch, 2)
         buffer.update_priorities(info.keys, errors_of(batch, i))
         return batch, info
 
     def moving_keys(i: tf.Tensor, step: int) -> tf.Tensor:
-        newest = buffer._placement.variables["adds"] * ENVIRONMENTS - 1
+        newest = buffer._placement.run(Shard.counters)[0] * ENVIRONMENTS - 1
         return newest - ((info.keys + tf.cast(i, tf.int64) * step) & (case.capacity - 1))
 
     def update(i: tf.Tensor, _: Any) -> Any:
-        return buffer.update_priorities(moving_keys(i, 7919), errors)
+        return buffer.update_priorities(moving_keys(i, 7919), errors_of(batch, i))
 
     def gather(i: tf.Tensor, _: Any) -> Any:
         """Only reads windows, at scattered places."""
@@ -199,14 +200,15 @@ def dqn_usual(case: Case, prioritized: bool = False) -> Timer:
     kind = tfper.TFPrioritizedReplayBuffer if prioritized else uniform
     buffer = kind(agent.collect_data_spec, 1, 100_000)
     driver = dynamic_step_driver.DynamicStepDriver(env, agent.collect_policy, [buffer.add_batch])
-    collect, train = common.function(driver.run), common.function(agent.train)
+    collect = common.function(driver.run)
     for _ in range(200):
         collect()
     if prioritized:
         step = common.function(tfper.make_train_step(agent, buffer, case.batch))
         return protocol.repeat(lambda: (collect(), step()))
     batches = iter(buffer.as_dataset(case.batch, agent.train_sequence_length, 3).prefetch(3))
-    return protocol.repeat(lambda: (collect(), train(next(batches)[0])))
+    train = common.function(lambda: agent.train(next(batches)[0]))
+    return protocol.repeat(lambda: (collect(), train()))
 
 
 def dqn_swapped(case: Case) -> Timer:

@@ -7,6 +7,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import pytest
 import tensorflow as tf
 
+from tfper._buffer import adding
 from tfper._xla import programs
 
 # Tracing makes millions of objects that stay alive, and the collector would visit them often.
@@ -28,6 +29,12 @@ def retrace():
     programs.shared_traces.cache_clear()
     yield programs.shared_traces.cache_clear
     programs.shared_traces.cache_clear()
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    """Has even a short sequence added in several chunks."""
+    monkeypatch.setattr(adding, "_CHUNK_FRAMES", 1)
 
 
 @pytest.fixture(params=["eager", "graph", "xla"])

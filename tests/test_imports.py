@@ -1,6 +1,6 @@
 import tensorflow as tf
 
-from tests.support import buffers
+from tests.support import processes
 
 
 def test_import_leaves_keras_and_tf_agents_alone():
@@ -15,7 +15,7 @@ try:
 except ImportError as error:
     print("refused", error)
 """
-    output = buffers.python("-c", script, TF_USE_LEGACY_KERAS=None)
+    output = processes.python("-c", script, TF_USE_LEGACY_KERAS=None)
     if tf.__version__.startswith("2.15."):
         assert "loaded TFPrioritizedReplayBuffer" in output
     else:
@@ -29,4 +29,4 @@ gin.parse_config(["import tfper.agents", "TFPrioritizedReplayBuffer.alpha = 0.25
 import tfper
 print("alpha", tfper.TFPrioritizedReplayBuffer(tf.TensorSpec([]), 1)._options.alpha)
 """
-    assert "alpha 0.25" in buffers.python("-c", script)
+    assert "alpha 0.25" in processes.python("-c", script)

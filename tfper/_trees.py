@@ -11,6 +11,7 @@ from tfper._state import checkpoint
 from tfper._state.checkpoint import Facts, Tensors
 from tfper._state.nodes import Nodes
 from tfper._state.placement import Placement
+from tfper._xla import kernels
 from tfper._xla.arrays import Rows
 from tfper._xla.variables import Variables
 
@@ -36,7 +37,8 @@ class _Programs:
         tiny = np.finfo(self.dtype.as_numpy_dtype).tiny
         values = tf.where(tf.abs(values) < tiny, tf.zeros_like(values), values)
         leaves = tf.where(valid, tf.cast(indices, tf.int32), 0)
-        self.nodes.write_largest(Rows(leaves, valid), values)
+        rows = Rows(leaves, valid)
+        kernels.merged(values.shape.num_elements(), lambda: self.nodes.write_largest(rows, values))
 
     def set_leaves(self, leaves: tf.Tensor) -> None:
         self.nodes.write(Rows.run(0, self.capacity), leaves)
@@ -53,13 +55,18 @@ class _Programs:
         return self.nodes.reduction.reduce(self._masked(self.nodes.array.read(indices), used))
 
     def find(self, prefix_sums: tf.Tensor) -> tf.Tensor:
-        return self.nodes.find(prefix_sums)
+        return kernels.merged(
+            prefix_sums.shape.num_elements(), lambda: self.nodes.find(prefix_sums)
+        )
 
     def sample(
         self, seed: tf.Tensor, count: int | tf.Tensor, room: int | tf.Tensor | None
     ) -> tf.Tensor:
-        counter, room = tf.pad(seed[1:], [[0, 1]]), count if room is None else room
-        return self.nodes.draw(descent.draw_stratified, seed[0], counter, count, room)
+        counter = tf.pad(seed[1:], [[0, 1]])
+        return kernels.merged(
+            count if room is None else room,
+            lambda: self.nodes.draw(descent.draw_stratified, seed[0], counter, count, room),
+        )
 
     def _masked(self, values: tf.Tensor, used: tf.Tensor) -> tf.Tensor:
         return tf.where(used, values, tf.constant(self.nodes.reduction.identity, self.dtype))

@@ -198,3 +198,30 @@ def test_the_train_step_runs_on_replicas():
         3,
     ]
     np.testing.assert_allclose(agent._q_network.variables[0][0, 0], 2 * agents.STEP_SIZE, 1e-5)
+
+
+def test_gather_all_refuses_environments_of_unequal_length():
+    buffer = tfper.TFPrioritizedReplayBuffer(buffers.NUMBER, 2, 2, lockstep=False)
+    buffer.add_sequence([[1, 2, 3]], environments=[0])
+    for call in buffer.gather_all, lambda: list(buffer.as_dataset(single_deterministic_pass=True)):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Read each with keys"):
+            call()
+    buffer.add_sequence([[4, 5]], environments=[1])
+    assert buffer.gather_all().numpy().tolist() == [[2, 3], [4, 5]]
+
+
+def test_the_adapter_takes_over_a_uniform_buffers_frames(monkeypatch, short_chunks):
+    uniform = tf_uniform_replay_buffer.TFUniformReplayBuffer(buffers.NUMBER, 2, 5)
+    for time in range(7):
+        uniform.add_batch(tf.constant([time, 100 + time], tf.int64))
+    buffer = tfper.TFPrioritizedReplayBuffer(buffers.NUMBER, 2, 8)
+    buffer.copy_from(uniform)
+    assert buffers.same_bits(buffer.gather_all(), uniform.gather_all())
+    assert len(buffers.by_item(buffer)) == 10
+
+    read = uniform._data_table.read
+    monkeypatch.setattr(
+        uniform._data_table, "read", lambda rows: (uniform.add_batch(rows[:, 0]), read(rows))[1]
+    )
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Pause its writers"):
+        buffer.copy_from(uniform)

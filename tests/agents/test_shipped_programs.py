@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import buffers
+from tests.support import processes
 
 SCRIPT = """
 import importlib, sys, tensorflow as tf, tfper
@@ -31,6 +31,6 @@ print("steps", int(tf.compat.v1.train.get_global_step()), "frames", int(made[0].
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["dqn", "sac"])
 def test_it_trains_and_saves_the_buffer(name, tmp_path):
-    *_, steps, _, frames = buffers.python("-c", SCRIPT, name, tmp_path).split("steps")[-1].split()
+    *_, steps, _, frames = processes.python("-c", SCRIPT, name, tmp_path).split("steps")[-1].split()
     assert (int(steps), int(frames) >= 24) == (4, True)
     assert list((tmp_path / "train" / "replay_buffer").glob("ckpt-4.index"))

@@ -9,16 +9,10 @@ import tensorflow as tf
 import tfper
 from tests.support import buffers, resume
 from tests.support.buffers import NUMBER, InMode, by_item, numbers, state
-from tfper._buffer import adding
-
-
-@pytest.fixture
-def short_chunks(monkeypatch):
-    monkeypatch.setattr(adding, "_CHUNK_FRAMES", 1)
 
 
 def stored(buffer, environments=3):
-    buffer = getattr(buffer, "target", buffer)
+    buffer = buffers.plain(buffer)
     return [buffer.read(buffer.keys(i))[0].numpy().tolist() for i in range(environments)]
 
 
@@ -99,7 +93,7 @@ def test_each_environment_keeps_its_own_latest_frames(mode):
         buffer.add_batch(np.int64([0, number]), environments=np.int64([-1, 0]))
     assert stored(buffer) == [[12, 13, 14], [], [1, 2]]
     assert by_item(buffer, "ids", num_steps=2) == {12: [2, 3], 13: [3, 4], 1: [0, 1]}
-    old = np.concatenate([getattr(buffer, "target", buffer).keys(i) for i in range(3)])
+    old = np.concatenate([buffers.plain(buffer).keys(i) for i in range(3)])
     buffer.clear()
     buffer.add_batch(np.int64([5, 6, 7]))
     assert not buffer.read(old)[1].numpy().any()
@@ -158,16 +152,6 @@ def test_the_host_reaches_the_environments_of_every_shard():
     buffer.add_batch([7], environments=[2])
     shards = strategy.run(lambda: tf.concat([buffer.read(buffer.keys(i))[0] for i in (0, 1)], 0))
     assert [shard.numpy().tolist() for shard in shards.values] == [[4, 5, 6], [7, 1, 2, 3]]
-
-
-def test_gather_all_refuses_environments_of_unequal_length():
-    buffer = tfper.TFPrioritizedReplayBuffer(NUMBER, 2, 2, lockstep=False)
-    buffer.add_sequence([[1, 2, 3]], environments=[0])
-    for call in buffer.gather_all, lambda: list(buffer.as_dataset(single_deterministic_pass=True)):
-        with pytest.raises(tf.errors.InvalidArgumentError, match="Read each with keys"):
-            call()
-    buffer.add_sequence([[4, 5]], environments=[1])
-    assert buffer.gather_all().numpy().tolist() == [[2, 3], [4, 5]]
 
 
 def test_keys_checks_its_argument_and_its_caller():

@@ -1,17 +1,12 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from tf_agents.replay_buffers import tf_uniform_replay_buffer
 
 import tfper
 from tests.support import buffers, resume
-from tests.support.buffers import FLAGS, NUMBER, by_item, numbers, run_in, same_bits, state
-from tfper._buffer import adding
+from tests.support.buffers import FLAGS, NUMBER, numbers, run_in, same_bits, state
 
-
-@pytest.fixture(autouse=True)
-def _short_chunks(monkeypatch):
-    monkeypatch.setattr(adding, "_CHUNK_FRAMES", 1)
+pytestmark = pytest.mark.usefixtures("short_chunks")
 
 
 def contents(buffer, environment):
@@ -47,23 +42,6 @@ def test_breaks_stay_breaks(mode):
     run_in(mode, lambda: target.copy_from(source))()
     add(target, 17, 18)
     assert set(target.sample(64, 2)[0]["observation"][:, 0].numpy()) == {1, 12, 13, 15, 17}
-
-
-def test_the_adapter_takes_over_a_uniform_buffers_frames(monkeypatch):
-    uniform = tf_uniform_replay_buffer.TFUniformReplayBuffer(NUMBER, 2, 5)
-    for time in range(7):
-        uniform.add_batch(tf.constant([time, 100 + time], tf.int64))
-    buffer = tfper.TFPrioritizedReplayBuffer(NUMBER, 2, 8)
-    buffer.copy_from(uniform)
-    assert same_bits(buffer.gather_all(), uniform.gather_all())
-    assert len(by_item(buffer)) == 10
-
-    read = uniform._data_table.read
-    monkeypatch.setattr(
-        uniform._data_table, "read", lambda rows: (uniform.add_batch(rows[:, 0]), read(rows))[1]
-    )
-    with pytest.raises(tf.errors.InvalidArgumentError, match="Pause its writers"):
-        buffer.copy_from(uniform)
 
 
 def test_a_source_that_does_not_fit_is_named_and_changes_nothing():

@@ -7,11 +7,11 @@ import pytest
 import tensorflow as tf
 
 import tfper
-from tests.support import buffers, resume
+from tests.support import buffers, processes, resume
 from tests.support.buffers import add, by_item, numbers
 from tfper._buffer import formats, shard
 
-FIXTURES = buffers.ROOT / "tests" / "fixtures"
+FIXTURES = processes.ROOT / "tests" / "fixtures"
 WEIGHTS, KEYS = 7, 8  # Places among the ten lists of a recorded draw.
 
 
@@ -34,7 +34,7 @@ def test_released_checkpoints_still_resume(version, tensorflow):
     checkpoint.read(f"{FIXTURES}/format{version}-tf{tensorflow}").assert_consumed()
     for kind, expected in recorded.items():
         buffer = restored[kind]
-        assert buffers.variable(buffer, "seed") == 1
+        assert buffers.cell(buffer, "seed") == 1
         for time in range(5, 12):
             stored, _ = buffer.read([2 * time + 2, 2 * time + 3 + 2 * (kind == "uneven")])
             np.testing.assert_equal(tf.nest.map_structure(np.array, stored), resume.frames(time))
@@ -84,7 +84,7 @@ def test_a_later_format_takes_the_step_from_this_one(next_release, tmp_path):
     old = tf.train.Checkpoint(buffer=today).write(f"{tmp_path}/old")
     later = tf.train.Checkpoint(buffer=next_release())
     later.read(old).assert_consumed()
-    assert buffers.variable(later.buffer, "doubled") == 4
+    assert buffers.cell(later.buffer, "doubled") == 4
     assert by_item(later.buffer) == {0: 0.25, 1: 0.75}
 
     # What it then saves is in its own format, which takes no step, and which today's refuses.

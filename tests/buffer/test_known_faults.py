@@ -3,15 +3,13 @@
 import concurrent.futures
 import gc
 import math
-import mmap
-import pathlib
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tfper
-from tests.support import buffers
+from tests.support import buffers, processes
 from tests.support.buffers import InMode, add, by_item, numbers
 
 
@@ -111,8 +109,7 @@ def test_many_calls_neither_leak_nor_retrace():
             buffer.add_batch(item)
             buffer.sample(4)
         gc.collect()
-        resident_pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
-        return resident_pages * mmap.PAGESIZE, len(buffers.traces(buffer))
+        return processes.resident_bytes(), len(buffers.traces(buffer))
 
     (before, _), (after, traces) = work(1_000), work(10_000)
     assert after - before < 2**20

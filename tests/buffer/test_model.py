@@ -15,7 +15,6 @@ import tfper
 from tests.support import buffers
 from tests.support.buffers import EPISODIC, FIRST, FLAGS, LAST, MID
 from tests.support.model import Model
-from tfper._buffer import adding
 
 QUICK = [
     {"batch_size": 3, "max_length": 7, "alpha": 1.0, "epsilon": 0.0},
@@ -248,7 +247,7 @@ class Machine(stateful.RuleBasedStateMachine):
         for i, key in enumerate(keys):
             assert key not in frames or frames[key].fields == {n: v[i] for n, v in stored.items()}
 
-        assert buffers.variable(self.buffer, "num_allowed") == len(model.allowed(model.num_steps))
+        assert buffers.cell(self.buffer, "num_allowed") == len(model.allowed(model.num_steps))
         stats = self.buffer.stats()
         assert (stats.frames, stats.drawable_windows) == (len(frames), len(masses))
         assert stats.stale_updates == model.stale
@@ -278,8 +277,7 @@ class Machine(stateful.RuleBasedStateMachine):
     QUICK + [pytest.param(c, marks=pytest.mark.slow) for c in OTHERS],
     ids=lambda c: "-".join(map(str, c.values())),
 )
-def test_buffer_agrees_with_model(config, tmp_path, monkeypatch):
-    monkeypatch.setattr(adding, "_CHUNK_FRAMES", 1)
+def test_buffer_agrees_with_model(config, tmp_path, short_chunks):
     stack = [3] if "frame_stack" in config else []
     spec = {
         **(FLAGS if "autoreset" in config else EPISODIC),

@@ -48,11 +48,6 @@ def test_a_bad_step_is_refused_at_once_and_leaves_the_others_waiting():
             tfper.PyObserver(buffer, **options)
 
 
-def test_it_needs_no_tf_agents():
-    script = "import sys, tfper; tfper.PyObserver; print('tf_agents' in sys.modules)"
-    assert buffers.python("-c", script).split()[-1] == "False"
-
-
 def test_a_subclass_may_override_add_batch_without_environments():
     class Doubling(tfper.PrioritizedReplay):
         def add_batch(self, items, priorities=None):

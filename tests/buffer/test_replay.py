@@ -93,7 +93,7 @@ def test_a_buffer_of_several_chunks_is_rebuilt_whole():
     drawn = masses[info.keys - 2002]
     np.testing.assert_allclose(info.probabilities, drawn / masses.sum(), rtol=1e-5)
     np.testing.assert_allclose(info.weights, masses.min() / drawn, rtol=1e-5)
-    assert buffer.stats().drawable_windows == buffers.variable(buffer, "num_allowed") == 7007
+    assert buffer.stats().drawable_windows == buffers.cell(buffer, "num_allowed") == 7007
     buffer.add_batch(np.arange(1001))
     assert buffer.priorities(11 * 1001) == priorities[2:].max()
 
@@ -113,13 +113,13 @@ def test_stats_reach_tensorboard(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"normalize": "buffer", "new_priority": "max_stored", "prioritization": "lap"}]
+    "options", [{}, {"normalize": "buffer", "new_priority": "max_stored", "prioritization": "rank"}]
 )
 def test_at_most_16_bytes_a_frame_beyond_the_frames(options):
     buffer = tfper.PrioritizedReplay(EPISODIC, 8, 2**14, **options)
     held = sum(variable.numpy().nbytes for variable in buffer.variables)
     assert buffer.stats().bytes_held == held
-    assert 20 < held / 2**17 <= 20 + 16
+    assert 20 * 2**17 < held <= (20 + 16) * 2**17 + 1024  # Some variables have a fixed size.
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
@@ -127,6 +127,7 @@ def test_it_stays_on_the_device_it_was_built_on(mode):
     with tf.device("CPU:2"):
         buffer = InMode(mode, numbers(4))
     assert by_item(add(buffer, [1])) == {0: 1}
+    assert {variable.device[-5:] for variable in buffer.target.variables} == {"CPU:2"}
 
 
 def test_a_gradient_tape_sees_through_nothing(mode):

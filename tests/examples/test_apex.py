@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from tests.support import buffers
+from tests.support import processes
 
 ONLY_LOOPBACK = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 SCRIPT = """
@@ -43,11 +43,11 @@ def test_a_killed_actor_is_restarted_and_no_window_spans_the_gap(tmp_path):
         pytest.skip("Ray is not installed. It is the extra named ray.")
     if not shutil.which("unshare") or subprocess.run([*ONLY_LOOPBACK, "true"]).returncode:
         pytest.skip("No network namespace can be made. That needs unshare, ip and root.")
-    learner = buffers.start_python(
+    learner = processes.start_python(
         *["-c", SCRIPT, "--steps=1500", "--round=100", "--ratio=0.5", "--environments=4"],
         prefix=ONLY_LOOPBACK,
         cwd=tmp_path,
-        PYTHONPATH=f"{buffers.ROOT}:{buffers.ROOT / 'examples'}",
+        PYTHONPATH=f"{processes.ROOT}:{processes.ROOT / 'examples'}",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_USAGE_STATS_ENABLED="0",
         TF_USE_LEGACY_KERAS=None,

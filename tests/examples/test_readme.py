@@ -2,11 +2,11 @@ import re
 
 import pytest
 
-from tests.support import buffers
+from tests.support import processes
 
 
 def code_in(page):
-    return re.findall(r"```python\n(.*?)```", (buffers.ROOT / page).read_text(), re.DOTALL)
+    return re.findall(r"```python\n(.*?)```", (processes.ROOT / page).read_text(), re.DOTALL)
 
 
 def test_the_code_in_the_readme_runs(capsys):
@@ -16,17 +16,14 @@ def test_the_code_in_the_readme_runs(capsys):
 
 
 @pytest.mark.slow
-def test_the_code_on_data_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec("".join(code_in("docs/data.md")), names)
-    assert buffers.same_bits(
-        names["loaded"].read(599)[0]["observation"], names["items"]["observation"][1, -1]
-    )
+def test_the_code_on_data_runs(tmp_path):
+    check = 'assert np.array_equal(loaded.read(599)[0]["observation"], items["observation"][1, -1])'
+    code = "".join(code_in("docs/data.md")) + check + '\nprint("checked")'
+    assert "checked" in processes.python("-c", code, cwd=tmp_path, TF_USE_LEGACY_KERAS=None)
 
 
 @pytest.mark.slow
 def test_the_tutorial_runs(tmp_path):
     code = "".join(code_in("docs/tutorial.md")).replace("STEPS = 20_000", "STEPS = 50")
-    output = buffers.python("-c", code, cwd=tmp_path, TF_USE_LEGACY_KERAS=None)
+    output = processes.python("-c", code, cwd=tmp_path, TF_USE_LEGACY_KERAS=None)
     assert 1000 < int(re.search(r"with (\d+) windows to draw", output)[1]) < 4 * 300

@@ -7,10 +7,10 @@ import blind_cliffwalk
 import pytest
 import tensorflow as tf
 
-from tests.support import buffers
+from tests.support import processes
 
 pytestmark = pytest.mark.slow
-EXAMPLES = buffers.ROOT / "examples"
+EXAMPLES = processes.ROOT / "examples"
 needs_keras_3 = pytest.mark.skipif(
     tf.__version__.startswith("2.15."), reason="TensorFlow 2.15 comes with Keras 2."
 )
@@ -19,7 +19,9 @@ SHORT = ["--steps=20", "--round=10"]
 
 def start(folder, name, *flags, **environment):
     script = EXAMPLES / f"{name}.py"
-    return buffers.start_python(script, *flags, cwd=folder, TF_USE_LEGACY_KERAS=None, **environment)
+    return processes.start_python(
+        script, *flags, cwd=folder, TF_USE_LEGACY_KERAS=None, **environment
+    )
 
 
 def check_run(output, picture):
@@ -29,7 +31,7 @@ def check_run(output, picture):
 
 def test_the_demo_learns(tmp_path):
     """A policy that has learnt nothing scores about 10, and a random one about 22."""
-    output = buffers.finish(start(tmp_path, "dqn_xla", TF_CPP_MIN_LOG_LEVEL=None))
+    output = processes.finish(start(tmp_path, "dqn_xla", TF_CPP_MIN_LOG_LEVEL=None))
     assert output.split("/100000")[0].count("\n") < 8, (
         output
     )  # Few notices come before its progress.
@@ -39,20 +41,20 @@ def test_the_demo_learns(tmp_path):
 
 @pytest.mark.parametrize("name", ["dqn_cartpole", "dqn_distributed"])
 def test_it_trains_and_plots(name, tmp_path):
-    check_run(buffers.finish(start(tmp_path, name, *SHORT)), tmp_path / f"{name}.png")
+    check_run(processes.finish(start(tmp_path, name, *SHORT)), tmp_path / f"{name}.png")
 
 
 @needs_keras_3
 def test_atari_trains_on_pong_in_a_quarter_of_the_memory(tmp_path):
     flags = "--steps=3", "--warm_up=20", "--capacity=1000", "--batch_size=4"
-    output = buffers.finish(start(tmp_path, "dqn_atari", *flags))
+    output = processes.finish(start(tmp_path, "dqn_atari", *flags))
     loss = re.search(r"Step 3: loss ([\d.]+), 92 frames in 7 MB", output)
     assert loss and float(loss[1]) > 0, output
 
 
 @needs_keras_3
 def test_keras_3_needs_no_tf_agents(tmp_path):
-    output = buffers.finish(start(tmp_path, "dqn_keras", *SHORT, PYTHONPROFILEIMPORTTIME="1"))
+    output = processes.finish(start(tmp_path, "dqn_keras", *SHORT, PYTHONPROFILEIMPORTTIME="1"))
     check_run(output, tmp_path / "dqn_keras.png")
     imported = set(re.findall(r"^import time:.*\| +(\w+)", output, re.MULTILINE))
     assert imported & {"gym", "keras", "tf_agents", "tf_keras"} == {"keras"}
@@ -68,9 +70,9 @@ def test_two_workers(tmp_path):
             f"--curve={i}.png",
             TF_CONFIG=config,
         )
-        for i, config in enumerate(buffers.worker_configs(2))
+        for i, config in enumerate(processes.worker_configs(2))
     ]
-    for i, output in enumerate(buffers.finish_all(workers)):
+    for i, output in enumerate(processes.finish_all(workers)):
         check_run(output, tmp_path / f"{i}.png")
 
 
@@ -79,15 +81,15 @@ def test_actor_and_learner_resume_after_a_kill(tmp_path):
     first = start(tmp_path, *flags)
     saved = next(line for line in first.stdout if line.startswith("Saved at step 200"))
     first.kill()
-    buffers.finish(first, -signal.SIGKILL)
-    output = buffers.finish(start(tmp_path, *flags))
+    processes.finish(first, -signal.SIGKILL)
+    output = processes.finish(start(tmp_path, *flags))
     assert saved.replace("Saved", "Starting").split(",")[0] in output
     assert "Saved at step 400" in output
 
 
 def test_blind_cliffwalk(tmp_path):
     assert len(blind_cliffwalk.transitions(5)) == 2**6 - 2
-    output = buffers.finish(start(tmp_path, "blind_cliffwalk", "--max_states=2", "--seeds=2"))
+    output = processes.finish(start(tmp_path, "blind_cliffwalk", "--max_states=2", "--seeds=2"))
     (row,) = re.findall(r"^ 2 +(\d+) +(\d+) +(\d+)$", output, re.MULTILINE)
     assert all(10 < int(updates) < 500 for updates in row)
     assert (tmp_path / "blind_cliffwalk.png").exists()

@@ -46,13 +46,12 @@ def test_each_of_2_to_the_24_leaves_gets_its_share(draw):
     tree = tfper.SumTree(size)
     tree._saver.contents.restore({"leaves": tf.fill([size], 0.3)}, 1)
     layout = tree._placement.owner.nodes.layout
-    positions = np.arange(layout.depth * batch).reshape(-1, batch)
 
     @tf.function(jit_compile=True)
     def sample(turn):
-        counter = tf.stack([turn, 0])
-        points = uniforms.uniforms(tf.constant(0, tf.int64), counter, positions, tf.float32)
-        return draw(layout, tree.variables[0].read_value(), points, tf.range(batch), batch)
+        seed, counter, rows = tf.constant(0, tf.int64), tf.stack([turn, 0]), tf.range(batch)
+        points = uniforms.by_level(seed, counter, layout.depth, rows, batch, tf.float32)
+        return draw(layout, tree.variables[0].read_value(), points, rows, batch)
 
     drawn = np.concatenate([sample(np.int64(turn)) for turn in range(2**11)])
     histogram = np.bincount(np.minimum(np.bincount(drawn, minlength=size), 5))

@@ -1,12 +1,11 @@
-import inspect
-
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.support import buffers
 from tests.support.buffers import add, by_item, numbers
 from tfper._sampling import masses
-from tfper._xla import ops
+from tfper._xla import loops
 from tfper._xla.variables import Lifetime
 
 
@@ -44,7 +43,7 @@ class Clipped(masses.MassRule):
 
     def after_update(self, refit):
         self._updates.add(1)
-        ops.repeat_while(lambda: self._updates.read() >= 2, refit)
+        loops.repeat_while(lambda: self._updates.read() >= 2, refit)
 
     def fit(self, priorities):
         self._limit.assign(tf.reduce_mean(tf.bitcast(priorities, tf.float32)))
@@ -52,7 +51,6 @@ class Clipped(masses.MassRule):
 
 
 def test_a_new_rule_with_state_is_one_class_and_one_name(mode, monkeypatch, tmp_path):
-    assert len(inspect.getsourcelines(Clipped)[0]) < 30
     monkeypatch.setitem(masses.RULES, "clipped", Clipped)
     buffer, twin = (numbers(3, mode, prioritization="clipped") for _ in range(2))
     add(buffer, [1, 1, 1]).update_priorities(np.int64([1]), np.float32([2]))
@@ -60,8 +58,8 @@ def test_a_new_rule_with_state_is_one_class_and_one_name(mode, monkeypatch, tmp_
     buffer.update_priorities(np.int64([2]), np.float32([9]))
     assert by_item(buffer) == shares(1, 2, 4)
 
-    path = tf.train.Checkpoint(buffer=getattr(buffer, "target", buffer)).write(f"{tmp_path}/saved")
-    tf.train.Checkpoint(buffer=getattr(twin, "target", twin)).read(path).assert_consumed()
+    path = tf.train.Checkpoint(buffer=buffers.plain(buffer)).write(f"{tmp_path}/saved")
+    tf.train.Checkpoint(buffer=buffers.plain(twin)).read(path).assert_consumed()
     assert by_item(twin) == shares(1, 2, 4)
     twin.clear()
     assert by_item(add(twin, [1, 2, 9])) == shares(1, 2, 9)

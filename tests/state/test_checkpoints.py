@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tfper
-from tests.support import buffers, resume
+from tests.support import buffers, processes, resume
 from tests.support.buffers import EPISODIC, add, by_item, numbers
 
 ASYNCHRONOUSLY = tf.train.CheckpointOptions(experimental_enable_async_checkpoint=True)
@@ -31,10 +31,13 @@ def blank():
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_exactly(tmp_path, blank):
-    saver = buffers.start_python("-m", "tests.support.resume", tmp_path / "run")
-    buffers.finish(saver, -signal.SIGKILL)
+    saver = processes.start_python("-m", "tests.support.resume", tmp_path / "run")
+    processes.finish(saver, -signal.SIGKILL)
     blank[1].read(f"{tmp_path}/run").assert_consumed()
     assert resume.future(blank[0]) == json.loads((tmp_path / "run.json").read_text())
+
+
+FRAME = {**EPISODIC, **buffers.FLAGS, "observation": tf.TensorSpec([2])}
 
 
 @pytest.mark.parametrize(
@@ -42,15 +45,18 @@ def test_a_killed_run_resumes_exactly(tmp_path, blank):
     [
         ({"batch_size": 3, "max_length": 2}, "batch_size is 2"),
         ({"max_length": 4}, "max_length is 3"),
-        ({"data_spec": {**EPISODIC, "observation": tf.TensorSpec([2])}}, "data_spec"),
-        ({"data_spec": {**EPISODIC, "observation": tf.TensorSpec([], tf.float64)}}, "data_spec"),
+        ({"data_spec": {**FRAME, "observation": tf.TensorSpec([4])}}, "data_spec"),
+        ({"data_spec": {**FRAME, "observation": tf.TensorSpec([2], tf.int32)}}, "data_spec"),
         ({"windows": "in_episode"}, "windows"),
         ({"prioritization": "rank"}, "prioritization"),
         ({"period": 2}, "period"),
+        ({"lockstep": False}, "lockstep"),
+        ({"autoreset": "same_step"}, "autoreset"),
+        ({"frame_stack": 2}, "frame_stack"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, change, cause):
-    arguments = {"data_spec": EPISODIC, "batch_size": 2, "max_length": 3}
+    arguments = {"data_spec": FRAME, "batch_size": 2, "max_length": 3}
     path = write(tmp_path, tfper.PrioritizedReplay(**arguments))
     other = tfper.PrioritizedReplay(**arguments | change)
     before = buffers.state(other)

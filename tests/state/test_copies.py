@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import pathlib
 import pickle
 import sys
 import weakref
@@ -12,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import tfper
-from tests.support import buffers
+from tests.support import buffers, processes
 from tests.support.buffers import NUMBER, add, by_item, numbers, same_bits
 
 COPIERS = [copy.deepcopy, lambda original: pickle.loads(pickle.dumps(original))]
@@ -71,18 +70,18 @@ def test_a_saved_model_holds_a_buffer_and_can_use_it(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 @pytest.mark.parametrize("kind", ["PrioritizedReplay", "TFPrioritizedReplayBuffer"])
 def test_del_frees_the_frames_at_once(kind):
-    def resident():
-        return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * 4096
-
     buffer = getattr(tfper, kind)(tf.TensorSpec([1024]), 1, 2**16)
     gc.disable()
     try:
         buffer.add_batch(np.ones((1, 1024)))
         buffer.update_priorities(buffer.sample(2)[1].keys, [1, 2])
-        frames, before = weakref.ref(buffers.variable(buffer, "frames_0")), resident()
+        frames, before = (
+            weakref.ref(buffers.variable(buffer, "frames_0")),
+            processes.resident_bytes(),
+        )
         del buffer
         assert frames() is None
-        assert before - resident() > 0.9 * 2**28
+        assert before - processes.resident_bytes() > 0.9 * 2**28
     finally:
         gc.enable()
 

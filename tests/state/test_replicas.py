@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import buffers
+from tests.support import processes
 from tests.support.buffers import mirrored, numbers
 
 
@@ -114,7 +114,7 @@ def test_calls_that_need_a_replica_say_so():
 @pytest.mark.slow
 def test_two_worker_processes(tmp_path):
     workers = [
-        buffers.start_python("-m", "tests.support.workers", tmp_path, TF_CONFIG=config)
-        for config in buffers.worker_configs(2)
+        processes.start_python("-m", "tests.support.workers", tmp_path, TF_CONFIG=config)
+        for config in processes.worker_configs(2)
     ]
-    assert all("worker done" in output for output in buffers.finish_all(workers))
+    assert all("worker done" in output for output in processes.finish_all(workers))

@@ -13,7 +13,7 @@ from tf_agents.environments import batched_py_environment, suite_gym, tf_py_envi
 from tf_agents.utils import common
 
 import tfper
-from tests.support import agents, buffers, tpu
+from tests.support import agents, buffers, processes, tpu
 from tfper._state import placement, replicas
 
 pytestmark = pytest.mark.slow
@@ -122,7 +122,7 @@ def test_the_learner_has_no_summary_on_the_chip(strategy, tmp_path):
 
 
 def test_the_snippet_in_the_manual(strategy):
-    page = (buffers.ROOT / "docs" / "devices.md").read_text()
+    page = (processes.ROOT / "docs" / "devices.md").read_text()
     (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     envs = [suite_gym.load("CartPole-v1") for _ in range(tpu.CORES)]
     env = tf_py_environment.TFPyEnvironment(batched_py_environment.BatchedPyEnvironment(envs))
@@ -139,7 +139,7 @@ class _TracedError(Exception):
 
 def test_the_distributed_example(strategy, monkeypatch):
     """Its `main` runs as it is, except that each of its two steps is only traced."""
-    import dqn_distributed  # It defines flags, so no other test may import an example with them.
+    import dqn_distributed  # No other example that a test imports may define the same flags.
 
     traces, compile_ = [], common.function
 

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tfper
-from tests.support import buffers
+from tests.support import buffers, processes
 from tfper._storage import tables
 from tfper._xla import tuning
 from tfper._xla.variables import Variables
@@ -27,7 +27,7 @@ def test_padded_tables_of_format_1_open_divided(monkeypatch, retrace):
     monkeypatch.setattr(tables, "MAX_FLAT", 100)
     both = {w: tfper.PrioritizedReplay(tf.TensorSpec([w]), 2, 4) for w in (33, 130)}
     checkpoint = tf.train.Checkpoint(**{f"w{width}": buffer for width, buffer in both.items()})
-    checkpoint.read(f"{buffers.ROOT}/tests/fixtures/format1-padded").assert_consumed()
+    checkpoint.read(f"{processes.ROOT}/tests/fixtures/format1-padded").assert_consumed()
     for width, buffer in both.items():
         frames = np.arange(14 * width, dtype=np.float32).reshape(14, width)
         buffer.add_batch(frames[12:])
@@ -47,3 +47,13 @@ def test_a_frame_of_many_fields_comes_back():
     buffer.add_batch(items)
     stored, _ = buffer.read([0, 1])
     assert [name for name in spec if not buffers.same_bits(stored[name], items[name])] == []
+
+
+@pytest.mark.parametrize("width", [3, 1000])
+def test_masked_rows_show_nothing_of_cleared_frames(width):
+    buffer = tfper.PrioritizedReplay(tf.TensorSpec([width], tf.uint8), 1, 2)
+    sample = buffers.InMode("xla", buffer).sample
+    buffer.add_batch(np.full([1, width], 7, np.uint8))
+    assert (sample(3)[0].numpy() == 7).all()
+    buffer.clear()
+    assert not sample(3)[0].numpy().any()

@@ -1,19 +1,13 @@
 """Small buffers, and ways to call them from eager code, a graph or XLA."""
 
-import contextlib
-import json
 import os
-import pathlib
-import socket
-import subprocess
-import sys
 
 import numpy as np
 import tensorflow as tf
 
 import tfper
+from tfper._buffer.shard import Shard
 
-ROOT = pathlib.Path(__file__).parents[2]
 FOR_ACCELERATOR = os.environ.get("TFPER_TUNE_FOR") == "accelerator"
 FIRST, MID, LAST = 0, 1, 2
 NUMBER = tf.TensorSpec([], tf.int64)
@@ -44,6 +38,11 @@ class InMode:
         return method
 
 
+def plain(owner):
+    """The buffer or tree itself, should it be `InMode`."""
+    return owner.target if isinstance(owner, InMode) else owner
+
+
 def numbers(max_length, mode="eager", environments=1, **options):
     """A buffer of integers, in which mass equals priority unless `options` say otherwise."""
     options = {"alpha": 1, "epsilon": 0, "seed": 0, **options}
@@ -68,7 +67,12 @@ def by_item(buffer, field="probabilities", count=256, num_steps=None):
 
 def variable(owner, name):
     """A variable of a buffer or tree, by its name in the source."""
-    return getattr(owner, "target", owner)._placement.variables[name]
+    return plain(owner)._placement.variables[name]
+
+
+def cell(buffer, name):
+    """The value of what the source declares under that name, wherever it lies."""
+    return plain(buffer)._placement.run(Shard.snapshot, names=[name])[1][name]
 
 
 def nodes(owner):
@@ -76,12 +80,12 @@ def nodes(owner):
 
 
 def leaves(buffer):
-    layout = getattr(buffer, "target", buffer)._placement.owner.sampler.nodes.layout
+    layout = plain(buffer)._placement.owner.sampler.nodes.layout
     return nodes(buffer)[layout.first_leaf :][: layout.capacity]
 
 
 def state(buffer):
-    variables = getattr(buffer, "target", buffer)._placement.variables
+    variables = plain(buffer)._placement.variables
     return [variable.numpy().tobytes() for variable in variables.values()]
 
 
@@ -112,46 +116,3 @@ def loop(body):
 def same_bits(a, b):
     a, b = np.asarray(a), np.asarray(b)
     return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
-
-
-def start_python(*arguments, cwd=ROOT, prefix=(), **environment):
-    """Starts a new interpreter. An environment variable of None is unset."""
-    merged = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
-    return subprocess.Popen(
-        [*prefix, sys.executable, *map(str, arguments)],
-        cwd=cwd,
-        env={name: value for name, value in merged.items() if value is not None},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-
-def finish(process, code=0):
-    try:
-        output, _ = process.communicate(timeout=300)
-    finally:
-        process.kill()
-    assert process.returncode == code, output
-    return output
-
-
-def finish_all(processes):
-    try:
-        return [finish(process) for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-
-
-def worker_configs(count):
-    """Returns a `TF_CONFIG` for each worker of a cluster on loopback."""
-    with contextlib.ExitStack() as held:
-        servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        cluster = {"worker": [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]}
-    tasks = [{"type": "worker", "index": index} for index in range(count)]
-    return [json.dumps({"cluster": cluster, "task": task}) for task in tasks]
-
-
-def python(*arguments, **keywords):
-    return finish(start_python(*arguments, **keywords))

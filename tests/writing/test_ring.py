@@ -1,15 +1,19 @@
 import pytest
 
-from tests.support.buffers import numbers, same_bits, variable
+from tests.support.buffers import numbers, same_bits
 
 
 @pytest.mark.parametrize("frames", [2**31, 2**32, 2**40])
 def test_keys_and_counters_pass_a_power_of_two(frames):
     buffer = numbers(7, environments=2)
     first = frames // 2 - 4
-    variable(buffer, "adds").assign(first)
-    variable(buffer, "draws").assign(frames - 1)
-    variable(buffer, "irregular_updates").assign([frames - 1, 0, 0])
+
+    def jump_ahead(shard):
+        shard.variables.cells["adds"].assign(first)
+        shard.variables.cells["draws"].assign(frames - 1)
+        shard.variables.cells["irregular_updates"].assign([frames - 1, 0, 0])
+
+    buffer._placement.run(jump_ahead)
     for step in range(first, first + 7):
         buffer.add_batch([2 * step, 2 * step + 1])
     items, info = buffer.sample(12, 2)

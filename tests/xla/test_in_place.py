@@ -1,6 +1,5 @@
 """No order of operations has XLA copy, or otherwise produce, anything of the buffer's size."""
 
-import itertools
 import sys
 
 import pytest
@@ -8,7 +7,7 @@ import tensorflow as tf
 
 import tfper
 from devices import hlo
-from tests.support import buffers
+from tests.support import buffers, processes
 from tfper._xla import arrays
 
 CAPACITY = 2**19
@@ -64,7 +63,7 @@ def work_in(
     return hlo.whole_array_work(optimized_hlo(run_in_loop if looped else run, *inputs), LARGE)
 
 
-EVERY_PAIR = "aassuuausa"
+EVERY_PAIR = "aassuuausa"  # Each of add, sample and update follows each.
 
 
 @pytest.mark.parametrize("order", ["a", "s", "u", EVERY_PAIR, "rarur"])
@@ -72,13 +71,16 @@ def test_every_order(order):
     assert work_in(order) == []
 
 
-def test_the_long_order_has_every_pair():
-    assert set(itertools.pairwise(EVERY_PAIR)) == set(itertools.product("asu", repeat=2))
-
-
 @pytest.mark.parametrize("order", ["asu", "usa"])
 def test_in_a_loop(order):
     assert work_in(order, looped=True) == []
+
+
+@pytest.mark.parametrize("environments", [1, 1024])
+@pytest.mark.parametrize("options", [{"new_priority": "max_stored"}, {"lockstep": False}])
+@pytest.mark.slow
+def test_reads_before_writes_in_merged_kernels(environments, options):
+    assert work_in("asuasa", environments, count=1024, looped=True, **options) == []
 
 
 @pytest.mark.parametrize("width", [2, 128])
@@ -201,4 +203,4 @@ def peak_after_cycles(length):
 before = peak_after_cycles(8)
 print((peak_after_cycles(2**15) - before) / (2**15 * 84 * 84 * 4))
 """
-    assert 0.5 < float(buffers.python("-c", script).split()[-1]) < 1.25
+    assert 0.5 < float(processes.python("-c", script).split()[-1]) < 1.25

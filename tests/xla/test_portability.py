@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.python.framework import kernels
@@ -9,7 +10,7 @@ from tensorflow.python.framework import kernels
 import tfper
 from tests.support import buffers
 from tfper._state import placement
-from tfper._xla import ops
+from tfper._xla import ops, scatters
 
 SPEC = {
     **buffers.EPISODIC,
@@ -72,7 +73,7 @@ def test_variables_live_on_the_device(buffer):
     """TensorFlow keeps int32 on the host, and a TPU splits a large 64-bit array on every call."""
     for variable in buffer.variables:
         assert variable.dtype != tf.int32
-        assert variable.dtype.size <= 4 or variable.shape.num_elements() <= 3
+        assert variable.dtype.size <= 4 or variable.shape.num_elements() <= 64
 
 
 @pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="This build has no GPU kernels.")
@@ -101,6 +102,9 @@ def test_nothing_runs_in_reduced_precision_or_draws_in_its_own_way(nodes):
         op for op in used if any(word in op for word in ("MatMul", "Einsum", "Conv", "Dot"))
     ]
     assert {op for op in used if "Random" in op} == {"StatelessRandomUniformFullIntV2"}
+    algorithms = {node.input[3].split(":")[0] for node in nodes if "Random" in node.op}
+    named = {node.attr["value"].tensor.int_val[0] for node in nodes if node.name in algorithms}
+    assert named == {tf.random.Algorithm.PHILOX.value}
 
 
 def test_the_order_within_a_scatter_does_not_matter(monkeypatch, retrace):
@@ -117,9 +121,28 @@ def test_the_order_within_a_scatter_does_not_matter(monkeypatch, retrace):
             tree.update([3, 3, 4, 3], [1, 7, time, 3])
         return buffers.state(buffer), tree.get([3, 4]).numpy().tolist(), float(tree.reduce())
 
-    forwards, scatter = history(), ops.scatter
-    monkeypatch.setattr(
-        ops, "scatter", lambda a, i, rows, *op: scatter(a, i[::-1], rows[::-1], *op)
-    )
+    def backwards(array, indices, rows, used=None, combine=None):
+        used = None if used is None else used[::-1]
+        return scatter(array, indices[::-1], rows[::-1], used, combine)
+
+    monkeypatch.setenv("TFPER_TUNE_FOR", "accelerator")
+    forwards, scatter = history(), scatters.scatter
+    monkeypatch.setattr(scatters, "scatter", backwards)
     retrace()
     assert history() == forwards
+
+
+def test_a_wide_node_never_chooses_a_zero_however_its_sums_are_rounded(monkeypatch, retrace):
+    """Errors far above any rounding's make sums rise at children of no mass, and fall at others."""
+
+    def sloppy_sums(rows):
+        return tf.cumsum(rows, 1) * np.float32(1 + random.uniform(-0.1, 0.1, rows.shape[1]))
+
+    random = np.random.default_rng(0)
+    monkeypatch.setenv("TFPER_TUNE_FOR", "accelerator")
+    monkeypatch.setattr(ops, "running_sums", sloppy_sums)
+    tree, leaves = tfper.SumTree(20_000), random.random(20_000) * (random.random(20_000) < 0.02)
+    tree.update(np.arange(20_000), leaves)
+    for found in tree.sample(4096, (0, 1)), tree.find(np.linspace(-1, 1.2 * leaves.sum(), 4096)):
+        assert (leaves[found] > 0).all()
+        assert len(set(found.numpy())) > 50

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import tfper
-from tests.support import buffers
+from tests.support import processes
 from tests.support.buffers import EPISODIC, FIRST, LAST, MID, NUMBER
 
 
@@ -45,7 +45,7 @@ def test_episode_rules_hold_in_a_session(retrace):
 @pytest.mark.slow
 def test_global_modes_change_no_result():
     def record(mode):
-        output = buffers.python("-m", "tests.support.modes", mode)
+        output = processes.python("-m", "tests.support.modes", mode)
         return json.loads(next(line for line in output.splitlines() if line.startswith("[[")))
 
     expected = record("default")

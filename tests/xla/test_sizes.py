@@ -16,7 +16,8 @@ def one_exact_size(monkeypatch):
 
 
 def test_sizes_are_exact_at_first_and_then_powers_of_two():
-    rooms = list(map(sizes.Sizes().room_for, range(1000)))
+    known = sizes.Sizes()
+    rooms = [known.room_for(size) or size for size in range(1000)]
     assert sorted(set(rooms)) == [*range(13), *[2**bits for bits in range(4, 11)]]
     assert all(size <= room < 2 * size for size, room in enumerate(rooms) if size)
 

@@ -13,7 +13,7 @@ from tfper._inputs import checks
 from tfper._inputs.fields import Leaf
 from tfper._state.placement import Arguments, Placement
 from tfper._writing import writers
-from tfper._xla import ops, sessions
+from tfper._xla import loops, ops, sessions
 
 _CHUNK_BYTES, _CHUNK_FRAMES = 2**24, 2**17
 _STEPS_IF_UNKNOWN = 64
@@ -40,6 +40,7 @@ class Adder:
 
     def __init__(self, placement: Placement[Shard]) -> None:
         self._placement, self._options = placement, placement.owner.options
+        self._demand = placement.owner.storage.demand
 
     @property
     def num_environments(self) -> int:
@@ -50,18 +51,17 @@ class Adder:
         environments, rows = self.check_environments(environments)
         fields = self._options.fields
         leaves = fields.check(items, [rows])
+        if priorities is not None:
+            priorities = checks.reals("priorities", priorities)
+            like = tf.zeros([rows]) if environments is None else environments
+            priorities = checks.one_for_each("priorities", priorities, "environments", like)
+        split = {"parcel": fields.parcels.pack(leaves, 1), "priorities": priorities}
+        if environments is None and not self._demand and tf.executing_eagerly():
+            self._placement.run_each(Shard.add, split)  # All has been checked.
+            return ()
         with self._require_rows(leaves, environments):
-            values = fields.parcels.pack(leaves, 1)
-            if priorities is not None:
-                priorities = checks.reals("priorities", priorities)
-                like = tf.zeros([rows]) if environments is None else environments
-                priorities = checks.one_for_each("priorities", priorities, "environments", like)
             environments, pick = self._arrange(environments)
-            split = {
-                "parcel": pick(values),
-                "priorities": pick(priorities),
-                "environments": environments,
-            }
+            split = {**pick(split), "environments": environments}
             with self._require_storable(lambda: self._placement.run_each(Shard.can_add, split)):
                 return sessions.after(self._placement.run_each(Shard.add, split))
 
@@ -113,8 +113,10 @@ class Adder:
             return used[0] if shards == 1 else tf.concat(used, 0)
 
         stride = room if isinstance(total, int) and total <= room else room - _OVERLAP
-        with self._require_storable(lambda: ops.for_range(total, stride, check, tf.constant(True))):
-            return ops.for_range(total, room, add, tf.constant(np.full(shards, -1, np.float32)))
+        with self._require_storable(
+            lambda: loops.for_range(total, stride, check, tf.constant(True))
+        ):
+            return loops.for_range(total, room, add, tf.constant(np.full(shards, -1, np.float32)))
 
     def end_episodes(self, environments: Any) -> Any:
         count = self.num_environments
@@ -178,8 +180,7 @@ class Adder:
         return passed
 
     def _require_storable(self, ask: Callable[[], Any]) -> contextlib.AbstractContextManager:
-        demand = self._placement.owner.storage.demand
-        return checks.require(tf.reduce_all(ask()), demand) if demand else _PASSED
+        return checks.require(tf.reduce_all(ask()), self._demand) if self._demand else _PASSED
 
     def _arrange(self, environments: tf.Tensor | None) -> tuple[Any, Callable[[Any], Any]]:
         """Returns each shard's own indices, of a known and recurring number, and a function that
@@ -192,7 +193,7 @@ class Adder:
             own = tf.range(count, dtype=tf.int64) % self._options.batch_size
             environments = tf.where(order < tf.size(environments), own, -1)
             environments.set_shape([count])
-        elif (room := self._placement.sizes.room_for(size)) > size:
+        elif room := self._placement.sizes.room_for(size):
             order = tf.minimum(tf.range(room), size)
             environments = tf.pad(environments, [[0, room - size]], constant_values=-1)
         else:

@@ -71,10 +71,14 @@ class BufferContents:
         ]
         for upgrade in upgrades:
             shards = [upgrade.tensors(shard) for shard in shards]
-        done = []
-        for name in self._shard.variables.saved:
-            for replica, part in zip(placement.local_ids(), placement.parts(name), strict=True):
-                done.append(placement.overwrite(part, shards[replica][name]))
+        local = [
+            self._shard.variables.to_held(shards[replica]) for replica in placement.local_ids()
+        ]
+        done = [
+            placement.overwrite(part, values[name])
+            for name in local[0]
+            for part, values in zip(placement.parts(name), local, strict=True)
+        ]
         for program in [*[p for upgrade in upgrades for p in upgrade.programs()], Shard.derive]:
             with tf.control_dependencies([effect for effect in done if effect is not None]):
                 done = placement.run_each(program)

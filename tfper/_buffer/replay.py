@@ -1,7 +1,5 @@
 """`PrioritizedReplay`: checks each call, and runs it on the right shards."""
 
-import contextlib
-import warnings
 from typing import Any
 
 import tensorflow as tf
@@ -9,14 +7,14 @@ import tensorflow as tf
 from tfper._buffer import copying, stats
 from tfper._buffer.adding import Adder
 from tfper._buffer.contents import BufferContents
+from tfper._buffer.drawing import Drawer
 from tfper._buffer.shard import Shard
 from tfper._inputs import checks
 from tfper._inputs.beta import Beta
 from tfper._inputs.fields import Fields
 from tfper._inputs.frame_stack import FrameStack
 from tfper._inputs.options import Options
-from tfper._sampling import draws
-from tfper._sampling.draws import Batch, Cause, Draw, SampleInfo
+from tfper._sampling.draws import SampleInfo
 from tfper._state import checkpoint
 from tfper._state.placement import Placement
 from tfper._state.replicas import Replicas
@@ -35,7 +33,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
     priority. Built inside `strategy.scope()`, it is one such shard for each replica.
     """
 
-    _BUILT = (*checkpoint.Checkpointed._BUILT, "_adder")
+    _BUILT = (*checkpoint.Checkpointed._BUILT, "_adder", "_drawer")
 
     def __init__(
         self,
@@ -117,7 +115,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
 
     def _build(self, placement: type[Placement]) -> BufferContents:
         self._placement = placement(lambda variables: Shard(variables, self._options))
-        self._adder = Adder(self._placement)
+        self._adder, self._drawer = Adder(self._placement), Drawer(self._placement)
         return BufferContents(self._placement)
 
     @property
@@ -194,18 +192,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
             rows instead: zeros, with weight 0 and key -1.
           ValueError: If the result would take more than 2^35 bytes.
         """
-        self._placement.require_one_shard("sample")
-        num_steps = self._check_num_steps(num_steps)
-        count = sample_batch_size
-        if count is not None:
-            count = checks.count("sample_batch_size", count)
-        row_bytes = (num_steps or 1) * (self._fields.num_bytes + 8) + 16
-        with checks.result_fits(
-            "sample_batch_size or num_steps", 1 if count is None else count, row_bytes
-        ):
-            batch = self._draw(count, num_steps)
-        counted = self._report_masked(batch, num_steps or 1)
-        return sessions.after(counted, (self._fields.pack(batch.values), batch.info))
+        return self._drawer.sample(sample_batch_size, num_steps, self._beta)
 
     @do_not_convert
     def update_priorities(self, keys: Any, errors: Any) -> Any:
@@ -255,8 +242,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
     @do_not_convert
     def can_sample(self, num_steps: int | None = None) -> tf.Tensor:
         """Returns whether a window of `num_steps` can be drawn, on any replica."""
-        num_steps = self._check_num_steps(num_steps) or 1
-        return self._placement.run_jointly(Shard.can_sample, {"num_steps": num_steps}, _any_shard)
+        return self._drawer.can_sample(num_steps)
 
     @do_not_convert
     def num_frames(self) -> tf.Tensor:
@@ -288,7 +274,7 @@ class PrioritizedReplay(checkpoint.Checkpointed):
     @do_not_convert
     def stats(self) -> stats.ReplayStats:
         """Returns figures on the buffer's health, from a pass over the stored priorities."""
-        return stats.merge(self._placement.run_each(Shard.stats))
+        return stats.merge(self._placement.run_each(Shard.measure))
 
     # The TF-Agents adapter builds on the public methods, on `_options`, and on the next three.
 
@@ -335,55 +321,3 @@ class PrioritizedReplay(checkpoint.Checkpointed):
     def _look_up(self, program: Program, keys: tf.Tensor) -> Any:
         results = self._placement.run_padded(program, keys=checks.vector(keys))
         return tf.nest.map_structure(lambda result: checks.shaped_like(result, keys), results)
-
-    def _draw(self, count: int | tf.Tensor | None, num_steps: int | None) -> Batch:
-        def draw(**size: Any) -> Batch:
-            return self._placement.run_jointly(
-                Shard.draw,
-                {**size, "num_steps": num_steps, "count_masked": ops.under_xla()},
-                Draw.weigh,
-                beta=self._beta.current() if weighted else 0.0,
-                undivided=count is None and self._options.normalize == "batch",
-                for_asserts=not (tf.executing_eagerly() or ops.under_xla()),
-            )
-
-        weighted = self._placement.owner.sampler.mass_rule.weighted
-        return self._placement.sizes.counted(draw, count)
-
-    def _check_num_steps(self, num_steps: Any) -> int | None:
-        fixed = self._options.num_steps
-        if num_steps is None:
-            return None if fixed == 1 else fixed
-        num_steps = checks.positive_int("num_steps", num_steps)
-        if fixed not in (None, num_steps):
-            raise ValueError(
-                f"num_steps is {num_steps}, but the buffer was built with num_steps={fixed}. Leave "
-                "it out of either."
-            )
-        if num_steps > 1 and self._options.overlooks_flags:
-            warnings.warn(
-                "Windows may cross the ends of episodes, since terminated and truncated are read "
-                'only with the option autoreset. Pass that, or windows="any".',
-                stacklevel=4,
-            )
-        return num_steps
-
-    def _report_masked(self, batch: Batch, num_steps: int) -> Any:
-        """Outside XLA, raises if no shard could draw, and counts the rows if only others could."""
-        if ops.under_xla() or (tf.executing_eagerly() and not int(batch.cause)):
-            return []
-        with contextlib.ExitStack() as passed:
-            for known, absent in zip(
-                draws.FAULTS, batch.absent or draws.absent_faults(batch.cause), strict=True
-            ):
-                message = draws.explain(known, num_steps, self._options.max_length)
-                passed.enter_context(checks.require(absent, message))
-            if self._placement.count == 1:
-                return [tf.no_op()] if sessions.in_use() else []
-            masked = tf.where(tf.equal(batch.cause, Cause.NONE), 0, tf.size(batch.info.keys))
-            counter = self._placement.variables[self._placement.owner.masked_rows.name]
-            return counter.assign_add(tf.cast(masked, tf.int64), read_value=False)
-
-
-def _any_shard(_: tuple[()], summaries: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_any(summaries > 0)

@@ -1,25 +1,23 @@
 """One device's part of a buffer. Each public method is the body of one XLA program."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import tensorflow as tf
 
-from tfper._buffer.stats import ReplayStats
+from tfper._buffer import stats
 from tfper._episodes.marks import BREAK_AHEAD, Marks, Steps, has
 from tfper._inputs.options import Options
-from tfper._sampling.draws import Cause, Draw
+from tfper._sampling.chooser import Chooser, Size
+from tfper._sampling.draws import Draw
 from tfper._sampling.sampler import Sampler
 from tfper._storage.plain import Plain
 from tfper._storage.stacks import Stacks
 from tfper._storage.storage import Storage
 from tfper._writing.plans import Plan
-from tfper._writing.ring import NO_KEY, Ring
+from tfper._writing.ring import Ring
 from tfper._writing.writers import LockstepWriter, UnevenWriter
 from tfper._xla import kernels
-from tfper._xla.arrays import Rows
 from tfper._xla.variables import Lifetime, Variables
-
-Size: TypeAlias = int | tf.Tensor
 
 
 class Shard:
@@ -36,22 +34,31 @@ class Shard:
         )
         self.marks = Marks(variables, options) if options.follows_episodes else None
         self.sampler = Sampler(variables, options, self.marks)
-        self._seed = variables.declare("seed", tf.int64, initial=options.seed)
-        self._draws = variables.declare("draws", tf.int64)
-        self.masked_rows = variables.declare("masked_rows", tf.int64)
+        self.chooser = Chooser(variables, options, self.sampler)
 
     def add(
-        self, parcel: dict[str, Any], priorities: tf.Tensor | None, environments: tf.Tensor | None
+        self,
+        parcel: dict[str, Any],
+        priorities: tf.Tensor | None,
+        environments: tf.Tensor | None = None,
     ) -> None:
         values = self.options.fields.parcels.unpack(parcel)
-        self._add(self.writer.plan_step(environments), values, priorities, None, None)
+        plan = self.writer.plan_step(environments)
+        steps = kernels.merged(
+            None if self.sampler.windows.reads_before_writing else plan.size,
+            # A plan of its own becomes part of the kernel.
+            lambda: self._enter(self.writer.plan_step(environments), values, priorities),
+        )
+        self.storage.add(plan, values, steps)
 
     def add_sequence(self, default: tf.Tensor, **chunk: Any) -> tf.Tensor:
         """Adds a chunk. Frames without a priority get `default`, or if that is negative the current
         one. It is returned, for the next chunk."""
         current = tf.bitcast(self.sampler.priorities.default(), tf.float32)
         default = tf.where(default < 0, current, default)
-        self._add(*self._unroll(**chunk), tf.bitcast(default[0], tf.uint32))
+        plan, values, priorities, hints = self._unroll(**chunk)
+        steps = self._enter(plan, values, priorities, hints, tf.bitcast(default[0], tf.uint32))
+        self.storage.add(plan, values, steps)
         return default
 
     def can_add(
@@ -82,30 +89,29 @@ class Shard:
         num_steps: int | None,
         count_masked: bool,
     ) -> tuple[Draw, tf.Tensor]:
-        """Returns `count` windows, and their summary. A size of None leaves that axis out.
-
-        With a `room`, the last window is repeated to fill that many rows.
-        """
-        room = count if room is None else room
-        ring, steps = self.writer.ring(), num_steps or 1
-        self.sampler.set_num_steps(
-            ring, min(steps, ring.length), self.sampler.windows.has_frames(ring, steps)
-        )
+        """Returns the windows that `Chooser.choose` picks, and their summary."""
+        self.sampler.set_num_steps(self.writer.ring, num_steps or 1)
         slots, draw = kernels.merged(
-            1 if room is None else room,
-            lambda: self._choose(ring, replica, count, room, num_steps),
+            room if room is not None else 1 if count is None else count,
+            lambda: self.chooser.choose(
+                self.writer.ring(), replica, count, room, num_steps, count_masked
+            ),
         )
-        if count_masked:
-            self.masked_rows.add(tf.where(draw.drawn, 0, tf.size(draw.keys)))
-        valid = draw.drawn
+        ring, valid = self.writer.ring(), draw.drawn
         if num_steps and (real := self.sampler.windows.real_frames(ring, slots)) is not None:
             valid &= tf.reshape(real, [-1])
             draw = draw._replace(ids=tf.where(real, draw.ids, -1))
         values = self._read(ring, slots, valid)
         return draw._replace(values=values), draw.summary()
 
+    def count_masked(self, rows: tf.Tensor) -> None:
+        self.chooser.masked_rows.add(rows)
+
     def update(self, keys: tf.Tensor, errors: tf.Tensor) -> None:
-        self.sampler.update(self.writer.ring(), keys, errors)
+        kernels.merged(
+            keys.shape.num_elements(), lambda: self.sampler.update(self.writer.ring(), keys, errors)
+        )
+        self.sampler.mass_rule.after_update(self.refit)
 
     def frames(self, keys: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor]:
         """Returns the fields of a vector of keys, and which keys are live."""
@@ -179,34 +185,11 @@ class Shard:
             self.sampler.windows.set_num_steps(fixed)
         self.sampler.rebuild(self.writer.ring())
 
-    def stats(self) -> ReplayStats:
-        ring, sampler = self.writer.ring(), self.sampler
-        total = sampler.nodes.root()
-
-        def tally(slots: Rows, sums: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
-            drawable, squares, largest = sums
-            leaves = tf.where(slots.used, sampler.nodes.leaves(slots.indices), 0.0)
-            priorities = sampler.priorities.read(slots.indices)
-            return (
-                drawable + slots.count(leaves > 0),
-                squares + tf.reduce_sum(tf.where(leaves > 0, tf.square(leaves / total), 0.0)),
-                tf.maximum(
-                    largest, tf.reduce_max(tf.where(ring.holds(slots.indices), priorities, 0))
-                ),
-            )
-
-        drawable, squares, largest = ring.fold(tally, (0, 0.0, tf.zeros([], tf.uint32)))
-        stale, nonfinite, capped = tf.unstack(sampler.priorities.irregular.read())
-        return ReplayStats(
-            frames=self.num_frames(),
-            drawable_windows=tf.cast(drawable, tf.int64),
-            total_mass=total,
-            max_priority=tf.bitcast(largest, tf.float32),
-            effective_sample_size=tf.math.reciprocal_no_nan(squares),
-            stale_updates=stale,
-            nonfinite_updates=nonfinite,
-            capped_updates=capped,
-            masked_rows=self.masked_rows.read(),
+    def measure(self) -> stats.ReplayStats:
+        return stats.measure(
+            self.writer.ring(),
+            self.sampler,
+            masked_rows=self.chooser.masked_rows.read(),
             broken_stacks=self.storage.num_broken(),
             bytes_held=tf.constant(self.variables.num_bytes, tf.int64),
         )
@@ -229,55 +212,22 @@ class Shard:
         values = self.options.fields.parcels.unpack(tf.nest.map_structure(unroll, parcel))
         return plan, values, unroll(priorities), unroll(hints)
 
-    def _add(
+    def _enter(
         self,
         plan: Plan,
         values: list[tf.Tensor],
         priorities: tf.Tensor | None,
-        hints: tf.Tensor | None,
-        default: tf.Tensor | None,
-    ) -> None:
+        hints: tf.Tensor | None = None,
+        default: tf.Tensor | None = None,
+    ) -> Steps | None:
+        """Does all of an add but store the frames."""
         steps = self._follow(plan, values, hints)
         self.sampler.add(plan, steps, priorities, default)
-        self.storage.add(plan, values, steps)
         self.writer.commit(plan)
+        return steps
 
     def _follow(self, plan: Plan, values: list[tf.Tensor], hints: tf.Tensor | None) -> Steps | None:
         return self.marks.follow(plan, values, hints) if self.marks else None
-
-    def _choose(
-        self,
-        ring: Ring,
-        replica: tf.Tensor,
-        count: Size | None,
-        room: Size | None,
-        num_steps: int | None,
-    ) -> tuple[tf.Tensor, Draw]:
-        """Returns the slots of all frames in the windows that it draws."""
-        enough = self.sampler.windows.has_frames(ring, num_steps or 1)
-        counter = tf.stack([self._draws.read(), tf.cast(replica, tf.int64)])
-        slots, mass, total = self.sampler.draw(
-            self._seed.read(), counter, *((1, 1) if count is None else (count, room))
-        )
-        drawn = enough & (total > 0)
-        self._draws.add(drawn)
-
-        rows = [] if count is None else [room]
-        slots, mass = tf.reshape(slots, rows), tf.reshape(mass, rows)
-        starts, steps = (slots, 0) if num_steps is None else (slots[..., None], tf.range(num_steps))
-        num_allowed = self.sampler.windows.num_allowed.read()
-        cause = tf.where(num_allowed > 0, Cause.ALL_ZERO, Cause.RULED_OUT)
-        cause = tf.where(enough, cause, tf.where(ring.longest > 0, Cause.TOO_FEW, Cause.EMPTY))
-        return ring.later(starts, steps), Draw(
-            values=[],
-            ids=tf.where(drawn, ring.ids(starts) + tf.cast(steps, tf.int64), -1),
-            keys=tf.where(drawn, ring.keys(slots), NO_KEY),
-            cause=tf.where(drawn, Cause.NONE, cause),
-            shares=mass / total,
-            log_shares=tf.math.log(mass) - tf.math.log(total),
-            least_log_share=tf.math.log(self.sampler.least_mass(mass)) - tf.math.log(total),
-            num_windows=tf.cast(num_allowed, tf.float32),
-        )
 
     def _read(self, ring: Ring, slots: tf.Tensor, valid: tf.Tensor) -> list[tf.Tensor]:
         values = self.storage.read(ring, tf.reshape(slots, [-1]), valid)

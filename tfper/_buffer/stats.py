@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tfper._sampling.sampler import Sampler
+from tfper._writing.ring import Ring
+from tfper._xla.arrays import Rows
+
 
 class ReplayStats(NamedTuple):
     """Scalar tensors that describe a buffer, for the window length last drawn.
@@ -40,6 +44,35 @@ class ReplayStats(NamedTuple):
         """Writes every field to the default summary writer, for TensorBoard."""
         for name, value in self._asdict().items():
             tf.summary.scalar(f"{prefix}/{name}", value, step=step)
+
+
+def measure(ring: Ring, sampler: Sampler, **others: tf.Tensor) -> ReplayStats:
+    """Passes over one shard's priorities. `others` are the fields that they do not tell."""
+    total = sampler.nodes.root()
+
+    def tally(slots: Rows, sums: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+        drawable, squares, largest = sums
+        leaves = tf.where(slots.used, sampler.nodes.leaves(slots.indices), 0.0)
+        priorities = sampler.priorities.read(slots.indices)
+        return (
+            drawable + slots.count(leaves > 0),
+            squares + tf.reduce_sum(tf.where(leaves > 0, tf.square(leaves / total), 0.0)),
+            tf.maximum(largest, tf.reduce_max(tf.where(ring.holds(slots.indices), priorities, 0))),
+        )
+
+    drawable, squares, largest = ring.fold(tally, (0, 0.0, tf.zeros([], tf.uint32)))
+    stale, nonfinite, capped = tf.unstack(sampler.priorities.irregular.read())
+    return ReplayStats(
+        frames=tf.cast(ring.size, tf.int64),
+        drawable_windows=tf.cast(drawable, tf.int64),
+        total_mass=total,
+        max_priority=tf.bitcast(largest, tf.float32),
+        effective_sample_size=tf.math.reciprocal_no_nan(squares),
+        stale_updates=stale,
+        nonfinite_updates=nonfinite,
+        capped_updates=capped,
+        **others,
+    )
 
 
 def merge(shards: Sequence[ReplayStats]) -> ReplayStats:

@@ -13,12 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfper._math import bits
+from tfper._xla import ops
 
-_SMALL_BYTES, _ALIGNMENT, _MANY = 512, 64, 4096
+_ALIGNMENT, _MANY = 64, 4096
 
 
 class Parcels:
-    """Packs checked leaves as `{"words": tensor or None, "rest": [tensor or None per field]}`.
+    """Packs checked leaves as `{"words": tensor or None, "rest": [a tensor per field left]}`.
 
     The words are laid out as in a table of small fields, so XLA can store them as they come.
     """
@@ -26,11 +27,14 @@ class Parcels:
     def __init__(self, specs: Sequence[tf.TensorSpec]) -> None:
         self._specs = specs
         self._dtypes = [spec.dtype.as_numpy_dtype for spec in specs]
-        self._small = [i for i, spec in enumerate(specs) if 0 < bits.num_bytes(spec) < _SMALL_BYTES]
+        self._small = [
+            i for i, spec in enumerate(specs) if 0 < bits.num_bytes(spec) < bits.LARGE_BYTES
+        ]
         self._edges = [
             0,
             *itertools.accumulate(bits.width(specs[i], tf.uint32) for i in self._small),
         ]
+        self._large = [i for i in range(len(specs)) if i not in self._small]
         self._names = [str(i) for i in self._small]
         self._row = np.dtype(
             {
@@ -45,40 +49,47 @@ class Parcels:
 
     def pack(self, leaves: list[Any], axes: int) -> dict[str, Any]:
         """`axes` is the number of those that come before a field's own."""
-        rest, words = list(leaves), None
         arrays = [leaves[i] for i in self._small if isinstance(leaves[i], np.ndarray)]
-        if arrays and len(arrays) == len(self._small) and arrays[0].size and tf.executing_eagerly():
-            outer = arrays[0].shape[:axes]
-            size = math.prod(outer) * self._row.itemsize
-            memory = np.empty(size + _ALIGNMENT, np.uint8)
-            start = -memory.__array_interface__["data"][0] % _ALIGNMENT
-            rows = np.ndarray(outer, self._row, memory, start)
-            for i, name, array in zip(self._small, self._names, arrays, strict=True):
-                _assign(rows[name], array, axes)
-                rest[i] = None
-            packed = np.ndarray((*outer, self._edges[-1]), np.uint32, memory, start)
-            words = tf.experimental.dlpack.from_dlpack(packed.__dlpack__())
-        return {"words": words, "rest": self.to_tensors(rest)}
+        if not (
+            arrays and len(arrays) == len(self._small) and arrays[0].size and tf.executing_eagerly()
+        ):
+            return of_tensors(self.to_tensors(leaves))
+        outer = arrays[0].shape[:axes]
+        size = math.prod(outer) * self._row.itemsize
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % _ALIGNMENT
+        rows = np.ndarray(outer, self._row, memory, start)
+        for name, array in zip(self._names, arrays, strict=True):
+            if array.size > _MANY and array.ndim == axes + 1:
+                _assign_vectors(rows[name], array)
+            else:
+                rows[name] = array
+        words = np.ndarray((*outer, self._edges[-1]), np.uint32, memory, start)
+        return {
+            "words": tf.experimental.dlpack.from_dlpack(words.__dlpack__()),
+            "rest": [self._to_tensor(i, leaves[i]) for i in self._large],
+        }
 
-    def to_tensors(self, leaves: list[Any]) -> list[Any]:
-        return [
-            tf.constant(leaf.astype(dtype, copy=False)) if isinstance(leaf, np.ndarray) else leaf
-            for leaf, dtype in zip(leaves, self._dtypes, strict=True)
-        ]
+    def to_tensors(self, leaves: list[Any]) -> list[tf.Tensor]:
+        return [self._to_tensor(i, leaf) for i, leaf in enumerate(leaves)]
 
     def unpack(self, parcel: dict[str, Any]) -> list[tf.Tensor]:
         """Returns the fields, inside a program. The tensors must have one outer axis."""
-        values = list(parcel["rest"])
-        if parcel["words"] is not None:
-            for i, (start, stop) in zip(self._small, itertools.pairwise(self._edges), strict=True):
-                values[i] = bits.decode(parcel["words"][:, start:stop], self._specs[i])
-        return values
+        if parcel["words"] is None:
+            return parcel["rest"]
+        values = dict(zip(self._large, parcel["rest"], strict=True))
+        columns = zip(self._small, ops.split_columns(parcel["words"], self._edges), strict=True)
+        values |= {i: bits.decode(column, self._specs[i]) for i, column in columns}
+        return [values[i] for i in sorted(values)]
+
+    def _to_tensor(self, i: int, leaf: Any) -> tf.Tensor:
+        is_array = isinstance(leaf, np.ndarray)
+        return tf.constant(leaf.astype(self._dtypes[i], copy=False)) if is_array else leaf
 
 
-def _assign(target: np.ndarray, array: np.ndarray, axes: int) -> None:
+def _assign_vectors(target: np.ndarray, array: np.ndarray) -> None:
     """Many short vectors are copied twice as fast as opaque elements."""
-    is_vector = array.size > _MANY and array.ndim == axes + 1
-    if is_vector and array.dtype == target.dtype and array.strides[-1] == array.itemsize:
+    if array.dtype == target.dtype and array.strides[-1] == array.itemsize:
         whole = f"V{array.shape[-1] * array.itemsize}"
         target, array = target.view(whole), array.view(whole)
     target[...] = array

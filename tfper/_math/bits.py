@@ -7,6 +7,9 @@ int32, which TensorFlow pins to the host.
 
 import tensorflow as tf
 
+LARGE_BYTES = 512
+"""Smaller fields share rows of 32-bit words, in a table and on their way there."""
+
 _UNSIGNED = {1: tf.uint8, 2: tf.uint16, 4: tf.uint32}
 
 

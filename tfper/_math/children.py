@@ -21,13 +21,13 @@ class Children(abc.ABC):
         With `limit` at most the total, that child is positive if any is.
         """
         # Non-negative floats are ordered like their bits, and integers have no NaN to pass a bound.
-        bits = tf.int64 if point.dtype == tf.float64 else tf.int32
+        bits = _bits_of(point)
         bounded = tf.maximum(tf.minimum(tf.bitcast(point, bits), tf.bitcast(limit, bits) - 1), 0)
         return self._owner(parent, tf.bitcast(bounded, point.dtype))
 
     @abc.abstractmethod
-    def span(self, child: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The mass of the siblings before a child, and its own."""
+    def before(self, child: tf.Tensor) -> tf.Tensor:
+        """The mass of the siblings before a child."""
 
     @abc.abstractmethod
     def _owner(self, parent: tf.Tensor, point: tf.Tensor) -> tf.Tensor: ...
@@ -49,11 +49,15 @@ class _Narrow(Children):
         self._masses = tf.unstack(masses, axis=1)
         *self._edges, self.total = itertools.accumulate(self._masses)
 
-    def span(self, child: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        place = child & (len(self._masses) - 1)
-        before = [tf.where(k < place, mass, 0) for k, mass in enumerate(self._masses[:-1])]
-        own = [tf.where(tf.equal(k, place), mass, 0) for k, mass in enumerate(self._masses)]
-        return sum(before[1:], before[0]), sum(own[1:], own[0])
+    def before(self, child: tf.Tensor) -> tf.Tensor:
+        # It masks bits, since TensorFlow 2.15 turns a choice into a branch that is hard to predict.
+        bits = _bits_of(self.total)
+        place = tf.cast(child & (len(self._masses) - 1), bits)
+        masses = [
+            tf.bitcast(tf.bitcast(mass, bits) & tf.bitwise.right_shift(k - place, 31), mass.dtype)
+            for k, mass in enumerate(self._masses[:-1])
+        ]
+        return ops.materialize(sum(masses[1:], masses[0]))
 
     def _owner(self, parent: tf.Tensor, point: tf.Tensor) -> tf.Tensor:
         passed = [tf.cast(edge <= point, tf.int32) for edge in self._edges]
@@ -72,14 +76,17 @@ class _Wide(Children):
         self._sums = ops.running_sums(masses)
         self.total = self._sums[:, -1]
 
-    def span(self, child: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def before(self, child: tf.Tensor) -> tf.Tensor:
         place = child & (self._fanout - 1)
-        index = tf.range(tf.shape(self._masses)[0]) * self._fanout + place
-        before = tf.gather(tf.reshape(self._sums, [-1]), index - 1)
-        return tf.where(place > 0, before, 0), tf.gather(tf.reshape(self._masses, [-1]), index)
+        index = tf.range(tf.shape(self._sums)[0]) * self._fanout + place
+        return tf.where(place > 0, tf.gather(tf.reshape(self._sums, [-1]), index - 1), 0)
 
     def _owner(self, parent: tf.Tensor, point: tf.Tensor) -> tf.Tensor:
         places, last = tf.range(self._fanout), 2 * self._fanout - 1
         order = tf.where(self._sums > point[:, None], places, last - places)
         first = tf.reduce_min(tf.where(self._masses > 0, order, last), 1)
         return parent * self._fanout + tf.minimum(first, last - first)
+
+
+def _bits_of(floats: tf.Tensor) -> tf.DType:
+    return tf.int64 if floats.dtype == tf.float64 else tf.int32

@@ -1,84 +1,78 @@
 """Descents of a sum tree. Each is one loop that moves the whole batch down a level at a time."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from tfper._math import children, levels
-from tfper._math.children import Children
+from tfper._math.uniforms import Uniforms
 from tfper._xla import ops, tuning
 
-# Maps (level, parent, its children, *state) to (chosen child, *state).
-_Step = Callable[..., tuple[tf.Tensor, ...]]
+_State = tuple[tf.Tensor, ...]
+# Maps (level, parent, its children's masses, *state) to (chosen child, *state).
+_Step = Callable[..., _State]
 
 
 def find(layout: levels.Layout, nodes: tf.Tensor, prefix_sums: tf.Tensor) -> tf.Tensor:
     """Returns the leaf that owns each of a vector of prefix sums."""
 
-    def step(
-        _: tf.Tensor, parent: tf.Tensor, masses: Children, point: tf.Tensor
-    ) -> tuple[tf.Tensor, ...]:
-        child = masses.choose(parent, point, masses.total)
-        return child, point - masses.span(child)[0]
+    def step(_: tf.Tensor, parent: tf.Tensor, masses: tf.Tensor, point: tf.Tensor) -> _State:
+        group = children.of(masses)
+        child = group.choose(parent, point, group.total)
+        return child, point - group.before(child)
 
     return _descend(layout, nodes, tf.size(prefix_sums), step, prefix_sums)
 
 
 def draw_independent(
-    layout: levels.Layout, nodes: tf.Tensor, uniforms: tf.Tensor, *_: Any
+    layout: levels.Layout, nodes: tf.Tensor, uniforms: Uniforms, rows: tf.Tensor, *_: Any
 ) -> tf.Tensor:
-    """Draws leaves in proportion to their mass, given `[depth, count]` uniform numbers.
+    """Draws a leaf for each of `rows`, in proportion to its mass.
 
     Each level has random bits of its own. One float32 has too few to address millions of leaves.
     """
 
-    def step(level: tf.Tensor, parent: tf.Tensor, masses: Children) -> tuple[tf.Tensor]:
-        total = masses.total
-        return (masses.choose(parent, tf.gather(uniforms, level) * total, total),)
+    def step(level: tf.Tensor, parent: tf.Tensor, masses: tf.Tensor) -> _State:
+        group = children.of(masses)
+        return (group.choose(parent, uniforms(level) * group.total, group.total),)
 
-    return _descend(layout, nodes, tf.shape(uniforms)[1], step)
+    return _descend(layout, nodes, tf.size(rows), step)
 
 
 def draw_stratified(
     layout: levels.Layout,
     nodes: tf.Tensor,
-    uniforms: tf.Tensor,
+    uniforms: Uniforms,
     strata: tf.Tensor,
     count: int | tf.Tensor,
 ) -> tf.Tensor:
     """Like `draw_independent`, but row `i` draws from part `strata[i]` of `count` equal ones.
 
-    A row carries not a point but its stratum, as fractions `[low, high)` of its current node. It
-    picks a child with a fresh point in that interval, and then keeps the interval's overlap with
-    the child. So no random bits run out, and neighbouring strata share their edge at each level.
+    A row carries not a point but its stratum `[low, high)`, measured from the start of its current
+    node. At each level it picks a child with a fresh point in the part that lies inside the node.
+    So no random bits run out, and neighbouring strata share their edge all the way down.
     """
+    # Differences of the smallest masses would be flushed to zero.
+    scale = tf.where(nodes[0] < 2.0**-64, tf.constant(2.0**64, nodes.dtype), 1)
+    inverse = 1 / scale
 
-    def step(
-        level: tf.Tensor,
-        parent: tf.Tensor,
-        masses: Children,
-        low: tf.Tensor,
-        high: tf.Tensor,
-    ) -> tuple[tf.Tensor, ...]:
-        low, high = tf.where(low > 0, low, 0), tf.where(high < 1, high, 1)
-        total = masses.total
-        point = (low + tf.gather(uniforms, level) * (high - low)) * total
-        child = masses.choose(parent, point, high * total)
-        # Differences of the smallest masses would be flushed to zero.
-        scale = tf.where(total < 2.0**-64, tf.constant(2.0**64, total.dtype), 1)
-        before, mass = (part * scale for part in masses.span(child))
-        total *= scale
-        # An interval that is open at the top must stay so, however the sums were rounded.
-        high = tf.where(high < 1, high * total - before, mass)
-        return child, (low * total - before) / mass, high / mass
+    def step(level: tf.Tensor, parent: tf.Tensor, masses: tf.Tensor, *edges: tf.Tensor) -> _State:
+        group, (low, high) = children.of(masses), edges
+        total = group.total * scale
+        start, stop = tf.where(low > 0, low, 0), tf.where(high < total, high, total)
+        point = start + uniforms(level) * (stop - start)
+        child = group.choose(parent, point * inverse, stop * inverse)
+        before = group.before(child) * scale
+        return child, low - before, high - before
 
     # XLA turns a division by a constant into this product, and the draws must not depend on that.
-    width = 1 / tf.cast(count, nodes.dtype)
+    width = ops.materialize(nodes[0] * scale * (1 / tf.cast(count, nodes.dtype)))
     low, high = (tf.cast(edges, nodes.dtype) * width for edges in (strata, strata + 1))
-    return _descend(
-        layout, nodes, tf.size(strata), step, low, tf.where(strata < count - 1, high, 1)
-    )
+    # The last stratum is open at the top, however the sums were rounded.
+    high = tf.where(strata < count - 1, high, math.inf)
+    return _descend(layout, nodes, tf.size(strata), step, low, high)
 
 
 def _descend(
@@ -87,10 +81,10 @@ def _descend(
     # On an accelerator a turn of a loop costs several launches, so one turn takes all its levels.
     at_once = 1 if tuning.CURRENT.get().on_cpu else layout.depth
 
-    def body(turn: tf.Tensor, parent: tf.Tensor, *state: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def body(turn: tf.Tensor, parent: tf.Tensor, *state: tf.Tensor) -> _State:
         for level in [turn] if at_once == 1 else range(at_once):
-            masses = ops.materialize_gathered(layout.children(nodes, level, parent))
-            parent, *state = step(level, parent, children.of(masses), *state)  # type: ignore[assignment]
+            masses = ops.materialize(layout.children(nodes, level, parent))
+            parent, *state = step(level, parent, masses, *state)  # type: ignore[assignment]
         return turn + 1, parent, *state
 
     start = (0, tf.zeros([count], tf.int32), *state)

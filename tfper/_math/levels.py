@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tfper._xla import ops, tuning
+from tfper._xla import loops, ops, scatters, tuning
 
 MAX_CAPACITY = 2**30
 """Keeps every node index, and every sum of two slots, within int32."""
@@ -67,9 +67,7 @@ class Layout:
     def children(self, nodes: tf.Tensor, level: tf.Tensor, parents: tf.Tensor) -> tf.Tensor:
         """Returns the `[n, fanout]` children of `parents`, which are nodes of `level`."""
         first = tf.gather(self.offsets[1:], level) + parents * self.fanout
-        # One bound on the group lets the compiler drop those on its members, and load it whole.
-        first = tf.minimum(tf.maximum(first, 0), self.size - self.fanout)
-        return tf.gather(nodes, first[:, None] + tf.range(self.fanout))
+        return ops.read_runs(nodes, first, self.fanout)
 
 
 def update_ancestors(
@@ -85,12 +83,12 @@ def update_ancestors(
         parents = tf.bitwise.right_shift(leaves, above * layout.bits)
         values = reduction.parents(layout.children(nodes, level, parents))
         indices = tf.gather(layout.offsets, level) + parents
-        return ops.scatter(nodes, indices, ops.materialize_gathered(values))
+        return scatters.scatter(nodes, indices, ops.materialize_gathered(values))
 
     if tuning.CURRENT.get().on_cpu:  # There a loop compiles faster, and runs as fast.
-        nodes = ops.for_steps(1, tf.constant(layout.depth - dense + 1, tf.int32), step, nodes)
+        nodes = loops.for_steps(1, tf.constant(layout.depth - dense + 1, tf.int32), step, nodes)
     else:
-        nodes = ops.for_steps(1, layout.depth - dense + 1, step, nodes)
+        nodes = loops.for_steps(1, layout.depth - dense + 1, step, nodes)
     levels = [nodes[layout.offsets[dense] :][: layout.counts[dense - 1] * layout.fanout]]
     for count in reversed(layout.counts[:dense]):
         parents = reduction.parents(tf.reshape(levels[0], [count, layout.fanout]))

@@ -1,13 +1,28 @@
 """Uniform random numbers that are the same on every device."""
 
+from collections.abc import Callable
+
 import numpy as np
 import tensorflow as tf
 
+from tfper._xla import ops
 
-def uniforms(
-    seed: tf.Tensor, counter: tf.Tensor, positions: tf.Tensor, dtype: tf.DType
-) -> tf.Tensor:
-    """Returns a number in `(0, 1]` for each position, given an int64 `seed` and two in `counter`.
+Uniforms = Callable[[tf.Tensor], tf.Tensor]
+"""Maps a level to a number in `(0, 1]` for each row."""
+
+_MOST_ON_DEMAND = 256
+"""The numbers of more rows are made ahead, or TensorFlow 2.15 would wake threads at each level."""
+
+
+def by_level(
+    seed: tf.Tensor,
+    counter: tf.Tensor,
+    depth: int,
+    rows: tf.Tensor,
+    count: int | tf.Tensor,
+    dtype: tf.DType,
+) -> Uniforms:
+    """Returns the numbers of some `rows` of `count`, given an int64 `seed` and two in `counter`.
 
     Philox costs more per number than a level of the descent does. So it makes only 64 fresh bits,
     and these steer two rounds of an integer hash of each number's position.
@@ -19,8 +34,16 @@ def uniforms(
         alg=tf.random.Algorithm.PHILOX.value,
         dtype=tf.uint32,
     )
-    bits = _mix(_mix(tf.cast(positions, tf.uint32) ^ secret[0]) + secret[1])
-    return (tf.cast(tf.bitcast(_shift(bits, 1), tf.int32), dtype) + 0.5) * 2.0**-31
+    secret = ops.materialize(secret)
+
+    def make(level: tf.Tensor) -> tf.Tensor:
+        bits = _mix(_mix(tf.cast(level * count + rows, tf.uint32) ^ secret[0]) + secret[1])
+        return (tf.cast(tf.bitcast(_shift(bits, 1), tf.int32), dtype) + 0.5) * 2.0**-31
+
+    if (rows.shape.num_elements() or 0) <= _MOST_ON_DEMAND:
+        return make
+    table = ops.materialize(make(tf.range(depth)[:, None]))
+    return lambda level: tf.gather(table, level)
 
 
 def _mix(bits: tf.Tensor) -> tf.Tensor:

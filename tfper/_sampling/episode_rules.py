@@ -11,7 +11,7 @@ from tfper._inputs.options import Options
 from tfper._sampling.windows import Refresh, Windows
 from tfper._writing.plans import Plan
 from tfper._writing.ring import Ring
-from tfper._xla import ops
+from tfper._xla import loops
 from tfper._xla.arrays import Array, Rows
 from tfper._xla.variables import Lifetime, Variables
 
@@ -66,7 +66,7 @@ class InEpisode(EpisodeRule):
             )
 
         first = tf.cast(tf.gather(all_marks, slots), tf.int32) & (m.BOUNDARY | self._EXCUSE)
-        seen = ops.for_steps(1, num_steps, walk, first)
+        seen = loops.for_steps(1, num_steps, walk, first)
         return Windows.judge(self, ring, slots, num_steps) & ~m.has(seen, m.START | m.BOUNDARY)
 
 

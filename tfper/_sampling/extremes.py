@@ -33,4 +33,4 @@ class Extreme:
         members = tf.minimum(blocks[:, None] * _BLOCK + tf.range(_BLOCK), self._capacity - 1)
         values, counted = read(members)
         values = tf.where(counted, values, self._reduction.identity)
-        self._nodes.write(Rows(blocks), self._reduction.reduce(values, 1))
+        self._nodes.write(Rows(blocks), self._reduction.parents(values))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tfper._inputs.options import Options
-from tfper._xla import ops
+from tfper._xla import loops
 from tfper._xla.arrays import Array
 from tfper._xla.variables import Lifetime, Variables
 
@@ -104,7 +104,7 @@ class Ranked(MassRule):
 
     def after_update(self, refit: Callable[[], None]) -> None:
         self._updates.add(1)
-        ops.repeat_while(lambda: self._updates.read() >= self._period, refit)
+        loops.repeat_while(lambda: self._updates.read() >= self._period, refit)
 
     def fit(self, priorities: tf.Tensor) -> None:
         ordered = tf.sort(tf.bitcast(priorities, tf.int32), direction="DESCENDING")

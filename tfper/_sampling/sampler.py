@@ -3,6 +3,8 @@
 The invariant: a slot's leaf is its priority's mass if its window is allowed, and otherwise zero.
 """
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 from tfper._episodes.marks import Marks, Steps
@@ -15,7 +17,7 @@ from tfper._sampling.priorities import Priorities
 from tfper._state.nodes import Nodes
 from tfper._writing.plans import Plan
 from tfper._writing.ring import Ring
-from tfper._xla import kernels, ops
+from tfper._xla import loops
 from tfper._xla.arrays import Rows
 from tfper._xla.variables import Variables
 
@@ -43,18 +45,10 @@ class Sampler:
     ) -> None:
         """Ends the windows that start where the new frames go, and opens those they complete."""
         finish = self.windows.prepare(plan, lambda slots: self._refresh(plan.after, slots))
-
-        def write() -> tf.Tensor:
-            completed, allowed = self.windows.add(plan, steps)
-            self.priorities.add(plan, errors, default)
-            self.nodes.clear_and_write(
-                plan.slots, completed, self._masses(completed.indices, allowed)
-            )
-            return tf.concat([plan.slots.indices, completed.indices], 0)
-
-        apart = self.windows.reads_before_writing or plan.slots.start is None
-        slots = write() if apart else kernels.merged(plan.size, write)
-        self._refresh_extremes(plan.after, slots)
+        completed, allowed = self.windows.add(plan, steps)
+        self.priorities.add(plan, errors, default)
+        self.nodes.clear_and_write(plan.slots, completed, self._masses(completed.indices, allowed))
+        self._refresh_extremes(plan.after, tf.concat([plan.slots.indices, completed.indices], 0))
         finish()
 
     def end_episodes(self, ring: Ring, chosen: tf.Tensor) -> None:
@@ -62,12 +56,15 @@ class Sampler:
 
     def update(self, ring: Ring, keys: tf.Tensor, errors: tf.Tensor) -> None:
         self._refresh(ring, Rows(self.priorities.update(ring, keys, errors)))
-        self.mass_rule.after_update(lambda: self.refit(ring))
 
     def draw(
-        self, seed: tf.Tensor, counter: tf.Tensor, count: int | tf.Tensor, room: int | tf.Tensor
+        self,
+        seed: tf.Tensor,
+        counter: tf.Tensor,
+        count: int | tf.Tensor,
+        room: int | tf.Tensor | None,
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Returns `count` slots, padded to `room`, their masses, and the total mass."""
+        """Returns `count` slots, padded to any `room`, their masses, and the total mass."""
         slots = self.nodes.draw(self._descent, seed, counter, count, room)
         return slots, *self.nodes.leaves_and_root(slots)
 
@@ -75,17 +72,23 @@ class Sampler:
         """The mass whose weight is 1, given the masses in a batch."""
         return self._least_mass.value() if self._least_mass else tf.reduce_min(drawn)
 
-    def set_num_steps(self, ring: Ring, num_steps: int, wanted: tf.Tensor) -> None:
-        """Makes the tree describe windows of `num_steps`, if `wanted`. Free if it already does."""
+    def set_num_steps(self, ring: Callable[[], Ring], num_steps: int) -> None:
+        """Makes the tree describe windows of `num_steps`, if there are frames enough for one.
+
+        It is free if the tree already does, since even the `ring` is only then worked out.
+        """
+        length = min(num_steps, ring().length)
+
+        def is_due() -> tf.Tensor:
+            enough = self.windows.has_frames(ring(), num_steps)
+            return enough & tf.not_equal(self.windows.num_steps, length)
 
         def change() -> None:
-            self.windows.set_num_steps(num_steps)
-            self.rebuild(ring)
+            self.windows.set_num_steps(length)
+            self.rebuild(ring())
 
         if not self.windows.fixed:
-            ops.repeat_while(
-                lambda: wanted & tf.not_equal(self.windows.num_steps, num_steps), change
-            )
+            loops.repeat_while(is_due, change)
 
     def has_mass(self, ring: Ring, num_steps: int) -> tf.Tensor:
         """Whether a window of `num_steps` could be drawn. For a new length it searches for one."""

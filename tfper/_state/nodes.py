@@ -6,7 +6,6 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from tfper._math import descent, levels, uniforms
-from tfper._xla import ops
 from tfper._xla.arrays import Array, Rows
 from tfper._xla.variables import Lifetime, Variables
 
@@ -50,13 +49,11 @@ class Nodes:
         seed: tf.Tensor,
         counter: tf.Tensor,
         count: int | tf.Tensor,
-        room: int | tf.Tensor,
+        room: int | tf.Tensor | None,
     ) -> tf.Tensor:
-        """Returns `count` leaves, by a `method` of `descent`. The last repeats to fill `room`."""
-        rows = tf.range(room) if room is count else tf.minimum(tf.range(room), count - 1)
-        positions = tf.range(self.layout.depth)[:, None] * count + rows
-        points = uniforms.uniforms(seed, counter, positions, self.array.dtype)
-        points = ops.materialize_gathered(points)  # Too little work to share among threads.
+        """Returns `count` leaves, by a `method` of `descent`. The last one fills any `room`."""
+        rows = tf.range(count) if room is None else tf.minimum(tf.range(room), count - 1)
+        points = uniforms.by_level(seed, counter, self.layout.depth, rows, count, self.array.dtype)
         return self.array.inspect(lambda nodes: method(self.layout, nodes, points, rows, count))
 
     def write(self, leaves: Rows, values: tf.Tensor) -> None:
@@ -68,8 +65,7 @@ class Nodes:
         if leaves.start is not None and self._prefers_runs:
             self.array.modify(write_run, leaves.start)
         else:
-            self.array.write(self._places(dataclasses.replace(leaves, used=None)), values)
-            self._update_ancestors(leaves.indices)
+            self._scatter(leaves, values, leaves.indices)
 
     def clear_and_write(self, cleared: Rows, leaves: Rows, values: tf.Tensor) -> None:
         """Sets the used leaves of `cleared` to zero, and then does as `write`."""
@@ -77,15 +73,18 @@ class Nodes:
         if cleared.start is not None and self._prefers_runs:
             self.write(cleared, zeros)
             self.write(leaves, values)
-            return
-        self.array.write(self._places(cleared), zeros)
-        self.array.write(self._places(dataclasses.replace(leaves, used=None)), values)
-        self._update_ancestors(tf.concat([cleared.indices, leaves.indices], 0))
+        else:
+            self.array.write(self._places(cleared), zeros)
+            self._scatter(leaves, values, tf.concat([cleared.indices, leaves.indices], 0))
 
     def write_largest(self, leaves: Rows, values: tf.Tensor) -> None:
         """Sets the used leaves. Of duplicates the largest value wins."""
         self.array.write_largest(self._places(leaves), values, -float("inf"))
         self._update_ancestors(leaves.indices)
+
+    def _scatter(self, leaves: Rows, values: tf.Tensor, changed: tf.Tensor) -> None:
+        self.array.write(self._places(dataclasses.replace(leaves, used=None)), values)
+        self._update_ancestors(changed)
 
     def _places(self, leaves: Rows) -> Rows:
         first = self.layout.first_leaf

@@ -25,7 +25,7 @@ class Placement(Generic[Owner]):
     def __init__(self, build: Callable[[Variables], Owner]) -> None:
         self.device = self._find_device()
         self.owner = build(Variables(tuning.for_device(self.device)))
-        self.variables = {n: self._create(cell) for n, cell in self.owner.variables.cells.items()}
+        self.variables = {n: self._create(cell) for n, cell in self.owner.variables.held.items()}
         self.sizes = Sizes()
         self._programs = programs.Programs(self.owner)
 
@@ -102,9 +102,7 @@ class Placement(Generic[Owner]):
         if self.owner.variables.tuning.on_cpu:
             return cell.filled()
         # Only XLA can fill uint32 on a GPU, and on a TPU a bitcast after the fill would be a copy.
-        return _compiled_fill(cell.shape, cell.dtype)(
-            tf.constant(cell.dtype.as_numpy_dtype(cell.initial))
-        )
+        return _compiled_fill(cell.shape, cell.dtype)(cell.element())
 
 
 def plain_variable(initial: Any, name: str) -> tf.Variable:
@@ -118,7 +116,7 @@ def _compiled_fill(shape: tuple[int, ...], dtype: tf.DType) -> Callable[[Any], t
         return tf.broadcast_to(element, tf.constant(shape, tf.int32))
 
     function = tf.function(tfper_fill, jit_compile=True, autograph=False)
-    return function.get_concrete_function(tf.TensorSpec([], dtype))
+    return function.get_concrete_function(tf.TensorSpec(None, dtype))
 
 
 def _alone(owner: Any, first: Program, arguments: Arguments, second: Program, later: Any) -> Any:

@@ -12,14 +12,13 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfper._math import bits
-from tfper._xla import ops
+from tfper._xla import ops, tuning
 from tfper._xla.arrays import Array, Rows
 from tfper._xla.variables import Variables
 
 # A TPU re-lays-out a whole table on each access, unless it is flat or its rows are whole tiles.
 _TILE = 128
 _MAX_PADDING = 0.05
-_LARGE_BYTES = 512
 MAX_FLAT = 2**31 - 1
 """The most elements that a flat vector can have, with int32 indices."""
 
@@ -81,7 +80,7 @@ class _Piece:
     def __init__(
         self, variables: Variables, name: str, dtype: tf.DType, capacity: int, start: int, stop: int
     ) -> None:
-        self.name, self._capacity = name, capacity
+        self.name = name
         self._columns, self._width = slice(start, stop), stop - start
         self._flat = not _fills_tiles(self._width)
         self._stride = self._width if self._flat else self._width + -self._width % _TILE
@@ -96,20 +95,33 @@ class _Piece:
     def write(self, slots: Rows, rows: tf.Tensor) -> None:
         if self._flat:
             self._data.write_runs(slots, rows[:, self._columns])
+        elif slots.start is not None:  # It leaves the padding alone, and so is a plain copy.
+            self._data.write(slots, rows[:, self._columns])
         else:
             self._data.write(slots, self.cut_from(rows))
 
     def read(self, slots: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
-        def gather(data: tf.Tensor, slots: tf.Tensor) -> tf.Tensor:
-            # With the slot bounded, the compiler drops its elements' bounds and loads them whole.
-            slots = tf.minimum(tf.maximum(slots, 0), self._capacity - 1)
-            rows = tf.gather(data, self._elements(slots) if self._flat else slots)
-            return tf.where(tf.reshape(valid, [-1, 1]), rows[:, : self._width], 0)
+        if not self._flat:
+            return self._data.read(slots, lambda rows: _mask_large(rows[:, : self._width], valid))
 
-        return self._data.inspect(gather, slots)
+        def gather(data: tf.Tensor, starts: tf.Tensor) -> tf.Tensor:
+            return ops.read_runs(data, ops.materialize(starts), self._width)
 
-    def _elements(self, slots: tf.Tensor) -> tf.Tensor:
-        return slots[:, None] * self._stride + tf.range(self._stride)
+        # Runs are copied whole only if the mask is left to the kernels that split them into fields.
+        return _mask(self._data.inspect(gather, slots * self._width), valid)
+
+
+def _mask(rows: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
+    return tf.where(tf.reshape(valid, [-1, 1]), rows, 0)
+
+
+def _mask_large(rows: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
+    """XLA in TensorFlow 2.15 would make a second pass over the rows. A loop of no turns is free."""
+    if valid.shape.rank or not tuning.CURRENT.get().on_cpu:
+        return _mask(rows, valid)
+    return tf.while_loop(
+        lambda due, _: due, lambda _, rows: (False, tf.zeros_like(rows)), (~valid, rows)
+    )[1]
 
 
 def _fills_tiles(width: int) -> bool:
@@ -117,4 +129,6 @@ def _fills_tiles(width: int) -> bool:
 
 
 def _is_large(spec: tf.TensorSpec) -> bool:
-    return bits.num_bytes(spec) >= _LARGE_BYTES and _fills_tiles(bits.width(spec, bits.unit(spec)))
+    return bits.num_bytes(spec) >= bits.LARGE_BYTES and _fills_tiles(
+        bits.width(spec, bits.unit(spec))
+    )

@@ -6,7 +6,7 @@ import functools
 import tensorflow as tf
 
 from tfper._writing.ring import Ring
-from tfper._xla import ops
+from tfper._xla import ops, scatters
 from tfper._xla.arrays import Rows
 from tfper._xla.variables import Cell
 
@@ -126,8 +126,7 @@ class SequencePlan(Plan):
 
     def store(self, cell: Cell, values: tf.Tensor) -> None:
         lasts = tf.gather(values, tf.range(0, self.size, self.room) + self.counts - 1)
-        lanes = tf.where(self.counts > 0, self.lanes, ops.DROP)
-        cell.assign(ops.scatter(cell.read(), lanes, lasts))
+        cell.assign(scatters.scatter(cell.read(), self.lanes, lasts, self.counts > 0))
 
     def firsts(self, values: tf.Tensor) -> tf.Tensor:
         return values[:: self.room]

@@ -8,7 +8,7 @@ from tfper._inputs.options import Options
 from tfper._writing.plans import Plan, SequencePlan
 from tfper._writing.ring import Ring
 from tfper._writing.uneven import UnevenRing
-from tfper._xla import ops
+from tfper._xla import scatters
 from tfper._xla.variables import Lifetime, Variables
 
 Counters = tuple[tf.Tensor, tf.Tensor]
@@ -33,9 +33,8 @@ class LockstepWriter:
 
     def plan_step(self, environments: tf.Tensor | None) -> Plan:
         """Plans one frame for each of `environments`, or for all."""
-        # With this as its only reader, XLA raises the counter in place.
-        after = dataclasses.replace(ring := self.ring(), adds=ops.materialize(ring.adds + 1))
-        return Plan(dataclasses.replace(after, adds=after.adds - 1), after)
+        ring = self.ring()
+        return Plan(ring, dataclasses.replace(ring, adds=ring.adds + 1))
 
     def plan_sequence(self, environments: tf.Tensor | None, room: int, steps: tf.Tensor) -> Plan:
         """Plans the first `steps` of `room` frames for each. `steps` may have one for each too."""
@@ -74,7 +73,7 @@ class UnevenWriter(LockstepWriter):
                 tf.where(valid, tf.cast(environments, tf.int32), 0),
                 tf.where(valid, steps, 0),
             )
-            adds = ops.scatter(ring.adds, lanes, tf.cast(steps, tf.int64), tf.tensor_scatter_nd_add)
+            adds = scatters.scatter(ring.adds, lanes, tf.cast(steps, tf.int64), combine=tf.add)
         return SequencePlan(ring, dataclasses.replace(ring, adds=adds), lanes, steps, room)
 
     def _shape(self) -> list[int]:
@@ -85,7 +84,10 @@ def first_rows(environments: tf.Tensor, count: int) -> tf.Tensor:
     """For each of `count` environments, the first row that names it, or else the number of rows."""
     rows = tf.size(environments)
     places = tf.where((environments >= 0) & (environments < count), environments, count)
-    return tf.minimum(tf.math.unsorted_segment_min(tf.range(rows), places, count + 1)[:-1], rows)
+    firsts = tf.fill([count + 1], rows)
+    return scatters.scatter(firsts, tf.cast(places, tf.int32), tf.range(rows), combine=tf.minimum)[
+        :-1
+    ]
 
 
 def is_first_in_range(environments: tf.Tensor, count: int) -> tf.Tensor:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tfper._xla import ops
+from tfper._xla import ops, scatters
 from tfper._xla.variables import Lifetime, Variables
 
 
@@ -46,7 +46,7 @@ class Array:
         lifetime: Lifetime = Lifetime.KEPT,
     ) -> None:
         self._fence = variables.declare("fence", tf.uint32, lifetime=Lifetime.DERIVED)
-        self._cell = variables.declare(name, dtype, shape, initial, lifetime)
+        self._cell = variables.declare(name, dtype, shape, initial, lifetime, alone=True)
         self.name, self.dtype = name, dtype
 
     def read(
@@ -66,7 +66,7 @@ class Array:
         if rows.start is not None:
             self.modify(lambda old, at: ops.materialize(ops.write_run(old, at, values)), rows.start)
         else:
-            self.modify(lambda old, at: ops.scatter(old, _dropping(at, rows), values), rows.indices)
+            self.modify(lambda old, at: scatters.scatter(old, at, values, rows.used), rows.indices)
 
     def write_runs(self, rows: Rows, values: tf.Tensor) -> None:
         """Like `write`, for a vector that holds the `[n, width]` values of its rows end to end."""
@@ -75,16 +75,19 @@ class Array:
             self.write(Rows(rows.indices, start=rows.start * width), tf.reshape(values, [-1]))
         else:
             self.modify(
-                lambda old, at: ops.scatter_runs(old, _dropping(at, rows), values),
+                lambda old, at: scatters.scatter_runs(old, at, values, rows.used),
                 rows.indices * width,
             )
 
     def write_largest(self, rows: Rows, values: tf.Tensor, lowest: float) -> None:
         """Replaces the used elements. Of duplicates the largest value wins."""
-        self.modify(
-            lambda old, at: ops.scatter_largest(old, _dropping(at, rows), values, lowest),
-            rows.indices,
-        )
+
+        def write(array: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
+            floor = tf.fill(tf.shape(values), tf.constant(lowest, self.dtype))
+            array = scatters.scatter(array, at, floor, rows.used)
+            return scatters.scatter(array, at, values, rows.used, tf.maximum)
+
+        self.modify(write, rows.indices)
 
     def modify(self, function: Callable[..., tf.Tensor], indices: tf.Tensor) -> None:
         """Assigns `function(array, indices)`. Its first write must be placed by `indices`."""
@@ -99,7 +102,3 @@ class Array:
 
     def _wait(self, indices: tf.Tensor) -> tf.Tensor:
         return indices + tf.cast(self._fence.read(), tf.int32)
-
-
-def _dropping(indices: tf.Tensor, rows: Rows) -> tf.Tensor:
-    return indices if rows.used is None else tf.where(rows.used, indices, ops.DROP)

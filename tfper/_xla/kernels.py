@@ -4,6 +4,7 @@ It otherwise launches a kernel for every few ops, and for a small batch the laun
 the work. It merges small loops by itself, but judges them by the size of the arrays they read.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,28 +13,32 @@ from tensorflow.compiler.xla import xla_data_pb2
 
 from tfper._xla import tuning
 
-MAX_ROWS = 64
-"""Beyond this, separate kernels are as fast, since they are better vectorised."""
+MAX_ROWS = 1024
+"""Beyond this, separate kernels are as fast, since threads can share them."""
 
 _ATTRIBUTES = xla_data_pb2.FrontendAttributes(
     map={"xla_cpu_small_call": "true", "inlineable": "false"}
 ).SerializeToString(deterministic=True)
 
 
-def merged(rows: int | tf.Tensor, function: Callable[[], Any]) -> Any:
+def merged(rows: int | tf.Tensor | None, function: Callable[[], Any]) -> Any:
     """Returns `function()`, as one kernel if it works on few `rows` and on a CPU.
 
-    It must not scatter, or reduce more than a batch: XLA cannot compile those here. Nor may it read
-    a large variable and then write it, which XLA answers with a copy.
+    It should not move frames, which XLA copies word by word here. It must not reduce 4096 elements
+    or more, which XLA hands to a library that it cannot call from here. Where it reads a large
+    variable and then writes it, XLA may make a copy, so such a use needs a case in
+    `test_in_place.py`.
 
     A choice among one branch is the only way to have TensorFlow emit a call that carries
     attributes. An XLA that does not know them inlines the call.
     """
-    if not (tuning.CURRENT.get().on_cpu and isinstance(rows, int) and rows <= MAX_ROWS):
+    current = tuning.CURRENT.get()
+    if not (current.on_cpu and isinstance(rows, int) and 0 < rows <= MAX_ROWS):
         return function()
     graph = tf.compat.v1.get_default_graph()
     earlier = len(graph.get_operations())
-    result = tf.switch_case(tf.constant(0, tf.int32), [function])
+    with tuning.using(dataclasses.replace(current, merged=True)):
+        result = tf.switch_case(tf.constant(0, tf.int32), [function])
     (call,) = [op for op in graph.get_operations()[earlier:] if op.type.endswith("Case")]
     call._set_attr("_XlaFrontendAttributes", tf.compat.v1.AttrValue(s=_ATTRIBUTES))
     return result

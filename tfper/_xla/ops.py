@@ -1,12 +1,9 @@
-"""Reads, writes and loops in the forms that XLA compiles well. The first two need XLA.
+"""Barriers, reads and writes in the forms that XLA compiles well. Most of them need XLA.
 
-There, `tf.gather` reads the nearest row for an index out of range, and a scatter leaves it out.
+There, `tf.gather` reads the nearest row for an index out of range.
 """
 
-import functools
 import itertools
-from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
@@ -14,11 +11,7 @@ from tensorflow.compiler.xla import xla_data_pb2
 
 from tfper._xla import tuning
 
-DROP = -1
-"""The index of a row that `scatter` leaves out."""
-
-_ONE_THREAD_BYTES = 20 * 1024
-_UNROLLED_STEPS = 8
+_ONE_THREAD_BYTES = 256 * 1024
 _DISTINCT_KERNELS = 32
 
 
@@ -37,8 +30,13 @@ def materialize_gathered(value: tf.Tensor) -> tf.Tensor:
     value is computed straight into a scratch array. The spare row keeps that write from being
     simplified away.
     """
-    size = value.shape.num_elements()
-    if not tuning.CURRENT.get().on_cpu or not size or size * value.dtype.size > _ONE_THREAD_BYTES:
+    current, size = tuning.CURRENT.get(), value.shape.num_elements()
+    if (
+        current.merged
+        or not current.on_cpu
+        or not size
+        or size * value.dtype.size > _ONE_THREAD_BYTES
+    ):
         return materialize(value)
     scratch = materialize(tf.zeros([value.shape[0] + 1, *value.shape[1:]], value.dtype))
     return materialize(write_run(scratch, 0, value))[:-1]
@@ -50,8 +48,23 @@ def running_sums(rows: tf.Tensor) -> tf.Tensor:
 
 
 def read_run(array: tf.Tensor, start: tf.Tensor, length: int) -> tf.Tensor:
-    """Returns `array[start : start + length]` of a vector. The run must lie inside it."""
-    return tf.ensure_shape(xla.dynamic_slice(array, [start], [length]), [length])
+    """Returns `array[start : start + length]`. The run must lie inside it."""
+    shape = [length, *array.shape[1:]]
+    result = xla.dynamic_slice(array, [start] + [0] * (len(shape) - 1), shape)
+    result.set_shape(shape)
+    return result
+
+
+def read_runs(array: tf.Tensor, starts: tf.Tensor, width: int) -> tf.Tensor:
+    """Returns the `[n, width]` runs of a vector that begin at `starts`. They must lie inside it."""
+    if not tuning.CURRENT.get().on_cpu:  # Only a CPU gains from one index for each run.
+        return tf.gather(array, starts[:, None] + tf.range(width))
+    axes = xla_data_pb2.GatherDimensionNumbers(
+        offset_dims=[1], start_index_map=[0], index_vector_dim=1
+    )
+    runs = xla.gather(array, starts[:, None], axes, [width])
+    runs.set_shape([starts.shape.as_list()[0], width])
+    return runs
 
 
 def split_columns(rows: tf.Tensor, edges: list[int]) -> list[tf.Tensor]:
@@ -76,72 +89,6 @@ def write_run(array: tf.Tensor, start: tf.Tensor, values: tf.Tensor) -> tf.Tenso
     result = xla.dynamic_update_slice(array, values, [start] + [0] * (array.shape.rank - 1))
     result.set_shape(array.shape)
     return result
-
-
-def scatter(
-    array: tf.Tensor,
-    indices: tf.Tensor,
-    rows: tf.Tensor,
-    op: Callable[..., tf.Tensor] = tf.tensor_scatter_nd_update,
-) -> tf.Tensor:
-    """Replaces rows of `array`. Duplicate indices must bring equal rows: no device has to agree
-    with another on which one wins."""
-    return op(array, indices[:, None], rows)
-
-
-def scatter_runs(array: tf.Tensor, starts: tf.Tensor, runs: tf.Tensor) -> tf.Tensor:
-    """Writes each of `[n, width]` runs into a vector, with one index for the whole run."""
-    element = tf.TensorSpec([], array.dtype)
-    replace = tf.function(lambda old, new: new, autograph=False).get_concrete_function(
-        element, element
-    )
-    axes = xla_data_pb2.ScatterDimensionNumbers(
-        update_window_dims=[1], scatter_dims_to_operand_dims=[0], index_vector_dim=1
-    )
-    result = xla.scatter(array, starts[:, None], runs, replace, axes)
-    result.set_shape(array.shape)
-    return result
-
-
-def scatter_largest(
-    array: tf.Tensor, indices: tf.Tensor, values: tf.Tensor, lowest: float
-) -> tf.Tensor:
-    """Replaces elements of `array`. Of duplicate indices the largest value wins."""
-    array = scatter(array, indices, tf.fill(tf.shape(values), tf.constant(lowest, array.dtype)))
-    return scatter(array, indices, values, tf.tensor_scatter_nd_max)
-
-
-def repeat_while(condition: Callable[[], tf.Tensor], body: Callable[[], object]) -> None:
-    """Runs `body` for its effect on variables, while `condition` holds.
-
-    This also stands in for `tf.cond`, which copies every variable that one branch leaves alone.
-    """
-
-    def step(unused: tf.Tensor) -> list[tf.Tensor]:
-        body()
-        return [unused]
-
-    tf.while_loop(lambda _: condition(), step, [0])
-
-
-def for_steps(
-    start: int, stop: int | tf.Tensor, step: Callable[..., tf.Tensor], state: tf.Tensor
-) -> tf.Tensor:
-    """Runs `state = step(i, state)` for a range. A short, fixed one fuses into one kernel."""
-    if isinstance(stop, int) and stop - start <= _UNROLLED_STEPS:
-        return functools.reduce(lambda state, i: step(i, state), range(start, stop), state)
-    return tf.while_loop(lambda i, _: i < stop, lambda i, x: (i + 1, step(i, x)), (start, state))[1]
-
-
-def for_range(total: Any, stride: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
-    """Runs `state = step(start, state)` over `range(0, total, stride)`, also outside XLA."""
-    if isinstance(total, int) and (tf.executing_eagerly() or total <= stride):
-        return functools.reduce(
-            lambda state, start: step(start, state), range(0, total, stride), state
-        )
-    # It counts in ones: XLA in TensorFlow 2.22 runs `for (i = 0; i < 1; i += 64)` zero times.
-    turns = tf.convert_to_tensor((total + (stride - 1)) // stride)
-    return for_steps(0, turns, lambda i, state: step(i * stride, state), state)
 
 
 def under_xla() -> bool:

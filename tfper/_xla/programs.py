@@ -68,7 +68,7 @@ class Programs:
         body.__name__ = f"tfper_{program.__name__}"
         function = tf.function(body, jit_compile=True, autograph=False)
         with tf.init_scope(), tf.device(None):
-            handles = [tf.TensorSpec([], tf.resource) for _ in owner.variables.cells]
+            handles = [tf.TensorSpec([], tf.resource) for _ in owner.variables.held]
             trace = function.get_concrete_function(specs, handles)
         return trace, trace.name.decode(), len(trace.outputs)
 

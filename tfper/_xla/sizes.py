@@ -16,15 +16,15 @@ class Sizes:
     def __init__(self) -> None:
         self._exact = {0}
 
-    def room_for(self, size: int | tf.Tensor) -> int | tf.Tensor:
-        """Returns `size` itself, or a larger size to pad to."""
+    def room_for(self, size: int | tf.Tensor) -> int | tf.Tensor | None:
+        """Returns a larger size to pad to, or None if there is a program for `size` itself."""
         if ops.under_xla():  # The caller's program has its own shapes.
-            return size
+            return None
         if tf.is_tensor(size):
             return power_of_two(size)
         if size & (size - 1) and len(self._exact) <= _EXACT_SIZES:
             self._exact.add(size)
-        return size if size in self._exact or not size & (size - 1) else 1 << size.bit_length()
+        return None if size in self._exact or not size & (size - 1) else 1 << size.bit_length()
 
     def padded(self, function: Callable[..., Any], **vectors: tf.Tensor) -> Any:
         """Returns `function(**vectors)`, whose results have a row for each element.
@@ -34,14 +34,14 @@ class Sizes:
         first = next(iter(vectors.values()))
         (size,) = first.shape.as_list()
         size = tf.size(first) if size is None else size
-        if (room := self.room_for(size)) is size:
+        if (room := self.room_for(size)) is None:
             return function(**vectors)
         longer = {n: tf.pad(x, [[0, room - size]], constant_values=-1) for n, x in vectors.items()}
         return _trim(function(**longer), size)
 
     def counted(self, function: Callable[..., Any], count: int | tf.Tensor | None) -> Any:
         """Returns the `count` rows of `function(count=, room=)`, which pads to a given `room`."""
-        if count is None or (room := self.room_for(count)) is count:
+        if count is None or (room := self.room_for(count)) is None:
             return function(count=count, room=None)
         return _trim(function(count=tf.convert_to_tensor(count), room=room), count)
 

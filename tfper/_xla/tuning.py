@@ -4,9 +4,11 @@ A CPU pays for cache misses and for threads that hand work over. An accelerator 
 launches, and for each time that the host must wait to decide on a loop.
 """
 
+import contextlib
 import contextvars
 import dataclasses
 import os
+from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -16,11 +18,22 @@ class Tuning:
     on_cpu: bool
     fanout_bits: int
     """A node of a tree has `2 ** fanout_bits` children."""
+    merged: bool = False
+    """Whether the ops being traced will be part of one kernel. See `kernels.merged`."""
 
 
 CPU, ACCELERATOR = Tuning(True, 2), Tuning(False, 7)
 CURRENT = contextvars.ContextVar("tuning", default=CPU)
 """That of the program being traced."""
+
+
+@contextlib.contextmanager
+def using(tuning: Tuning) -> Iterator[None]:
+    token = CURRENT.set(tuning)
+    try:
+        yield
+    finally:
+        CURRENT.reset(token)
 
 
 def for_device(device: str) -> Tuning:

@@ -1,0 +1,42 @@
+"""Loops in the forms that XLA compiles well."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+_UNROLLED_STEPS = 8
+
+
+def repeat_while(condition: Callable[[], tf.Tensor], body: Callable[[], object]) -> None:
+    """Runs `body` for its effect on variables, while `condition` holds.
+
+    This also stands in for `tf.cond`, which copies every variable that one branch leaves alone.
+    """
+
+    def step(unused: tf.Tensor) -> list[tf.Tensor]:
+        body()
+        return [unused]
+
+    tf.while_loop(lambda _: condition(), step, [0])
+
+
+def for_steps(
+    start: int, stop: int | tf.Tensor, step: Callable[..., tf.Tensor], state: tf.Tensor
+) -> tf.Tensor:
+    """Runs `state = step(i, state)` for a range. A short, fixed one fuses into one kernel."""
+    if isinstance(stop, int) and stop - start <= _UNROLLED_STEPS:
+        return functools.reduce(lambda state, i: step(i, state), range(start, stop), state)
+    return tf.while_loop(lambda i, _: i < stop, lambda i, x: (i + 1, step(i, x)), (start, state))[1]
+
+
+def for_range(total: Any, stride: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
+    """Runs `state = step(start, state)` over `range(0, total, stride)`, also outside XLA."""
+    if isinstance(total, int) and (tf.executing_eagerly() or total <= stride):
+        return functools.reduce(
+            lambda state, start: step(start, state), range(0, total, stride), state
+        )
+    # It counts in ones: XLA in TensorFlow 2.22 runs `for (i = 0; i < 1; i += 64)` zero times.
+    turns = tf.convert_to_tensor((total + (stride - 1)) // stride)
+    return for_steps(0, turns, lambda i, state: step(i * stride, state), state)

@@ -1,0 +1,84 @@
+"""Writes rows to scattered places of an array. It needs XLA."""
+
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.compiler.xla import xla_data_pb2
+
+from tfper._xla import loops, ops, tuning
+
+Combine = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+_OPS = {
+    None: tf.tensor_scatter_nd_update,
+    tf.add: tf.tensor_scatter_nd_add,
+    tf.maximum: tf.tensor_scatter_nd_max,
+    tf.minimum: tf.tensor_scatter_nd_min,
+}
+_WRITES_PER_TURN = 8
+
+
+def scatter(
+    array: tf.Tensor,
+    indices: tf.Tensor,
+    rows: tf.Tensor,
+    used: tf.Tensor | None = None,
+    combine: Combine | None = None,
+) -> tf.Tensor:
+    """Writes the `used` rows, or all. Their indices must be in range.
+
+    `combine` merges an old value with a new one. Without it, duplicate indices must bring equal
+    rows: no device has to agree with another on which one wins.
+    """
+    if tuning.CURRENT.get().merged:
+        return _in_turn(array, indices, rows, used, combine)
+    return _OPS[combine](array, _dropping(indices, used), rows)
+
+
+def scatter_runs(
+    array: tf.Tensor, starts: tf.Tensor, runs: tf.Tensor, used: tf.Tensor | None
+) -> tf.Tensor:
+    """Like `scatter`, for `[n, width]` runs of a vector. It cannot be part of a merged kernel."""
+    element = tf.TensorSpec([], array.dtype)
+    replace = tf.function(lambda old, new: new, autograph=False).get_concrete_function(
+        element, element
+    )
+    axes = xla_data_pb2.ScatterDimensionNumbers(
+        update_window_dims=[1], scatter_dims_to_operand_dims=[0], index_vector_dim=1
+    )
+    result = xla.scatter(array, _dropping(starts, used), runs, replace, axes)
+    result.set_shape(array.shape)
+    return result
+
+
+def _dropping(indices: tf.Tensor, used: tf.Tensor | None) -> tf.Tensor:
+    """XLA leaves out a row whose index is out of range."""
+    return (indices if used is None else tf.where(used, indices, -1))[:, None]
+
+
+def _in_turn(
+    array: tf.Tensor,
+    indices: tf.Tensor,
+    rows: tf.Tensor,
+    used: tf.Tensor | None,
+    combine: Combine | None,
+) -> tf.Tensor:
+    """XLA cannot compile a scatter into a merged kernel, but it can a loop of single writes."""
+    count = int(indices.shape[0])
+    width = math.gcd(count, _WRITES_PER_TURN)
+    vectors = [ops.materialize(x) for x in (indices, rows, used) if x is not None]
+
+    def write(turn: tf.Tensor, array: tf.Tensor) -> tf.Tensor:
+        parts = [tf.unstack(ops.read_run(x, turn * width, width)) for x in vectors]
+        for index, row, *flag in zip(*parts, strict=True):
+            new = row[None]
+            if combine or flag:
+                old = ops.read_run(array, index, 1)
+                new = combine(old, new) if combine else new
+                new = tf.where(flag[0], new, old) if flag else new
+            array = ops.write_run(array, index, new)
+        return array
+
+    return loops.for_steps(0, tf.constant(count // width, tf.int32), write, array)
