@@ -4,6 +4,7 @@ python -m benchmarks.pong
 """
 
 import resource
+import sys
 import zlib
 from collections.abc import Iterator
 
@@ -64,6 +65,7 @@ def main() -> None:
     print(f"{wrong} came back changed")
     print(f"The buffer holds {int(buffer.stats().bytes_held) / 1e9:.2f} GB")
     print(f"The process peaked at {peak / 1e9:.2f} GB")
+    sys.exit(1 if wrong else 0)
 
 
 if __name__ == "__main__":

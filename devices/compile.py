@@ -26,7 +26,8 @@ from jax.experimental import topologies
 from devices import backend, hlo, peers
 
 MAX_PADDING = 0.05
-ON_CHIP_BYTES = 2**27
+NEVER_ON_CHIP = 2**27
+"""With this many frames, no array of the buffer fits in a TPU's on-chip memory."""
 TPUS = {"v4": "v4:2x2x1", "v5e": "v5e:2x2", "v6e": "v6e:2x2"}
 H100 = """
 platform_name: "CUDA"
@@ -59,7 +60,7 @@ def judge(executable: Any, target: str, facts: dict[str, Any]) -> tuple[list[str
     """Returns a program's faults, and a description of it."""
     text, memory = executable.hlo_modules()[0].to_string(), executable.get_compiled_memory_stats()
     work = hlo.whole_array_work(text, facts["capacity"] // 2, facts["large"])
-    may_stage = target in TPUS and facts["capacity"] < ON_CHIP_BYTES
+    may_stage = target in TPUS and facts["capacity"] < NEVER_ON_CHIP
     faults = [item for item in work if not (may_stage and item.startswith(hlo.STAGING))]
     held = memory.argument_size_in_bytes
     notes = [f"{held / 2**20:,.0f} MiB"] + ["staged on chip"] * (work != faults)

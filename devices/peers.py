@@ -50,19 +50,17 @@ def timer(turn: Callable[[jax.Array, Any], Any], state: Any) -> Timer:
     return run
 
 
-def flashbax_buffer(
-    capacity: int, batch: int, num_steps: int, device: str, alpha: float = ALPHA
-) -> Any:
+def flashbax_buffer(capacity: int, batch: int, device: str) -> Any:
     import flashbax
 
     return flashbax.make_prioritised_trajectory_buffer(
         add_batch_size=ENVIRONMENTS,
         sample_batch_size=batch,
-        sample_sequence_length=num_steps,
+        sample_sequence_length=2,
         period=1,
-        min_length_time_axis=num_steps,
+        min_length_time_axis=2,
         max_length_time_axis=capacity // ENVIRONMENTS,
-        priority_exponent=alpha,
+        priority_exponent=ALPHA,
         device=device,
     )
 
@@ -70,7 +68,7 @@ def flashbax_buffer(
 def flashbax_cycle(
     frame: Frame, capacity: int, batch: int, device: str, parts: str = "add sample update"
 ) -> Timer:
-    buffer = flashbax_buffer(capacity, batch, 2, device)
+    buffer = flashbax_buffer(capacity, batch, device)
     state = buffer.init(frames(frame))
     fill = jax.jit(buffer.add, donate_argnums=0)
     for _ in range(17):
@@ -98,7 +96,7 @@ def compile_flashbax_cycle(device: Any, capacity: int, batch: int) -> str:
     """Returns the optimised HLO of one cycle, for a GPU that need not be present."""
     # Without a GPU at hand, flashbax would fall back to its mode for CPUs.
     with mock.patch("flashbax.buffers.prioritised_trajectory_buffer.validate_device"):
-        buffer = flashbax_buffer(capacity, batch, 2, "gpu")
+        buffer = flashbax_buffer(capacity, batch, "gpu")
 
     def cycle(state: Any, step: Any, key: jax.Array) -> Any:
         state = buffer.add(state, step)

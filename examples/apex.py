@@ -92,9 +92,9 @@ def main(_: list[str]) -> None:
     )
     optimizer.build(online.trainable_variables)
     # Row `i` holds the buffer's environments that belong to actor `i`.
-    lanes = np.arange(ACTORS.value * ENVIRONMENTS.value).reshape(ACTORS.value, -1)
+    owned = np.arange(ACTORS.value * ENVIRONMENTS.value).reshape(ACTORS.value, -1)
     buffer = tfper.PrioritizedReplay(
-        FRAME, lanes.size, 50_000, lockstep=False, autoreset="next_step", num_steps=N_STEP + 1
+        FRAME, owned.size, 50_000, lockstep=False, autoreset="next_step", num_steps=N_STEP + 1
     )
 
     @tf.function(jit_compile=True)
@@ -136,11 +136,11 @@ def main(_: list[str]) -> None:
         index = orders.pop(ready)
         try:
             items, errors = ray.get(ready)
-            buffer.add_sequence(items, errors, environments=lanes[index])
+            buffer.add_sequence(items, errors, environments=owned[index])
             frames += errors.size
         except ray.exceptions.RayActorError:
             print(f"Actor {index} has died, and is started again", flush=True)
-            buffer.end_episodes(lanes[index])  # No window spans the gap.
+            buffer.end_episodes(owned[index])  # No window spans the gap.
             actors[index] = start(index)
         orders[actors[index].play.remote(online.get_weights())] = index
 

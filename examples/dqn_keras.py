@@ -49,7 +49,7 @@ def main(_: list[str]) -> None:
         FRAME,
         batch_size=envs.num_envs,
         max_length=50_000,
-        autoreset=envs.metadata["autoreset_mode"],  # No window then reaches into another episode.
+        autoreset=envs.metadata["autoreset_mode"],  # No return then reaches into another episode.
         num_steps=N_STEP + 1,
     )
 
