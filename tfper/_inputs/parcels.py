@@ -13,7 +13,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfper._math import bits
-from tfper._xla import ops
 
 _ALIGNMENT, _MANY = 64, 4096
 
@@ -77,9 +76,8 @@ class Parcels:
         """Returns the fields, inside a program. The tensors must have one outer axis."""
         if parcel["words"] is None:
             return parcel["rest"]
-        values = dict(zip(self._large, parcel["rest"], strict=True))
-        columns = zip(self._small, ops.split_columns(parcel["words"], self._edges), strict=True)
-        values |= {i: bits.decode(column, self._specs[i]) for i, column in columns}
+        small = bits.split(parcel["words"], self._edges, [self._specs[i] for i in self._small])
+        values = dict(zip(self._small + self._large, small + parcel["rest"], strict=True))
         return [values[i] for i in sorted(values)]
 
     def _to_tensor(self, i: int, leaf: Any) -> tf.Tensor:

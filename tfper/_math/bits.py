@@ -5,6 +5,9 @@ Nothing is wider than 32 bits, since a TPU splits a 64-bit array, whole, on ever
 int32, which TensorFlow pins to the host.
 """
 
+import itertools
+from collections.abc import Iterable
+
 import tensorflow as tf
 
 LARGE_BYTES = 512
@@ -54,3 +57,9 @@ def decode(rows: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
     units = tf.reshape(units, shape)
     values = tf.not_equal(units, 0) if spec.dtype.is_bool else tf.bitcast(units, real)
     return tf.complex(values[..., 0], values[..., 1]) if spec.dtype.is_complex else values
+
+
+def split(rows: tf.Tensor, edges: list[int], specs: Iterable[tf.TensorSpec]) -> list[tf.Tensor]:
+    """Decodes fields that lie side by side, each between two of the columns `edges`."""
+    spans = zip(itertools.pairwise(edges), specs, strict=True)
+    return [decode(rows[:, start:stop], spec) for (start, stop), spec in spans]

@@ -85,15 +85,25 @@ def update_ancestors(
         indices = tf.gather(layout.offsets, level) + parents
         return scatters.scatter(nodes, indices, ops.materialize_gathered(values))
 
-    if tuning.CURRENT.get().on_cpu:  # There a loop compiles faster, and runs as fast.
-        nodes = loops.for_steps(1, tf.constant(layout.depth - dense + 1, tf.int32), step, nodes)
-    else:
+    if not tuning.CURRENT.get().on_cpu:
         nodes = loops.for_steps(1, layout.depth - dense + 1, step, nodes)
-    levels = [nodes[layout.offsets[dense] :][: layout.counts[dense - 1] * layout.fanout]]
-    for count in reversed(layout.counts[:dense]):
+        return _recompute_at_once(layout, reduction, nodes, dense)
+    # On a CPU a loop compiles faster and runs as fast, and joining the levels would be slow.
+    nodes = loops.for_steps(1, tf.constant(layout.depth - dense + 1, tf.int32), step, nodes)
+    for level in reversed(range(dense)):
+        children = nodes[layout.offsets[level + 1] :][: layout.counts[level] * layout.fanout]
+        parents = reduction.parents(tf.reshape(children, [-1, layout.fanout]))
+        nodes = ops.write_run(nodes, layout.offsets[level], ops.materialize(parents))
+    return nodes
+
+
+def _recompute_at_once(layout: Layout, reduction: Reduction, nodes: tf.Tensor, top: int) -> tf.Tensor:
+    """Recomputes the `top` levels, with a single write."""
+    levels = [nodes[layout.offsets[top] :][: layout.counts[top - 1] * layout.fanout]]
+    for count in reversed(layout.counts[:top]):
         parents = reduction.parents(tf.reshape(levels[0], [count, layout.fanout]))
         padded = tf.pad(parents, [[0, -count % layout.fanout]], constant_values=reduction.identity)
-        is_last = len(levels) == dense > 1  # The root can be computed by the write itself.
+        is_last = len(levels) == top > 1  # The root can be computed by the write itself.
         levels.insert(0, padded if is_last else ops.materialize(padded))
     return ops.write_run(nodes, 0, tf.concat(levels[:-1], 0))
 

@@ -75,7 +75,7 @@ class Priorities:
         finite = bits < _INFINITY
         accepted, capped = live & finite, self._mass_rule.is_capped(bits)
         kinds = [tf.broadcast_to(stale, tf.shape(bits)), live & ~finite, accepted & capped]
-        self.irregular.add(tf.reduce_sum(tf.cast(tf.stack(kinds), tf.int32), 1))
+        self.irregular.add(tf.stack([tf.reduce_sum(tf.cast(kind, tf.int32)) for kind in kinds]))
         seen = tf.reduce_max(tf.where(accepted & ~capped, bits, 0))
         self._max_seen.assign(tf.maximum(self._max_seen.read(), seen))
         return bits, accepted

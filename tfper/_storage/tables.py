@@ -12,13 +12,14 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfper._math import bits
-from tfper._xla import ops, tuning
+from tfper._xla import kernels, ops, tuning
 from tfper._xla.arrays import Array, Rows
 from tfper._xla.variables import Variables
 
 # A TPU re-lays-out a whole table on each access, unless it is flat or its rows are whole tiles.
 _TILE = 128
 _MAX_PADDING = 0.05
+_MANY_FIELDS = 32
 MAX_FLAT = 2**31 - 1
 """The most elements that a flat vector can have, with int32 indices."""
 
@@ -70,8 +71,14 @@ class Table:
 
     def read(self, slots: tf.Tensor, valid: tf.Tensor) -> dict[int, tf.Tensor]:
         rows = tf.concat([piece.read(slots, valid) for piece in self.pieces], 1)
-        columns = zip(self.specs.items(), ops.split_columns(rows, self._edges), strict=True)
-        return {i: bits.decode(column, spec) for (i, spec), column in columns}
+        if len(self.specs) <= _MANY_FIELDS:
+            return self._split(rows)
+        rows = ops.materialize(rows)
+        return kernels.one(lambda: self._split(rows))  # One for each field would compile slowly.
+
+    def _split(self, rows: tf.Tensor) -> dict[int, tf.Tensor]:
+        fields = bits.split(rows, self._edges, self.specs.values())
+        return dict(zip(self.specs, fields, strict=True))
 
 
 class _Piece:

@@ -22,18 +22,23 @@ _ATTRIBUTES = xla_data_pb2.FrontendAttributes(
 
 
 def merged(rows: int | tf.Tensor | None, function: Callable[[], Any]) -> Any:
-    """Returns `function()`, as one kernel if it works on few `rows` and on a CPU.
+    """Returns `function()`, as `one` kernel if it works on few `rows`."""
+    return one(function) if isinstance(rows, int) and 0 < rows <= MAX_ROWS else function()
 
-    It should not move frames, which XLA copies word by word here. It must not reduce 4096 elements
-    or more, which XLA hands to a library that it cannot call from here. Where it reads a large
-    variable and then writes it, XLA may make a copy, so such a use needs a case in
+
+def one(function: Callable[[], Any]) -> Any:
+    """Returns `function()`, on a CPU as one kernel.
+
+    It should not gather frames, which XLA copies word by word here. It must not reduce 4096
+    elements or more, which XLA hands to a library that it cannot call from here. Where it reads a
+    large variable and then writes it, XLA may make a copy, so such a use needs a case in
     `test_in_place.py`.
 
     A choice among one branch is the only way to have TensorFlow emit a call that carries
     attributes. An XLA that does not know them inlines the call.
     """
     current = tuning.CURRENT.get()
-    if not (current.on_cpu and isinstance(rows, int) and 0 < rows <= MAX_ROWS):
+    if not current.on_cpu:
         return function()
     graph = tf.compat.v1.get_default_graph()
     earlier = len(graph.get_operations())

@@ -3,7 +3,6 @@
 There, `tf.gather` reads the nearest row for an index out of range.
 """
 
-import itertools
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
@@ -12,7 +11,6 @@ from tensorflow.compiler.xla import xla_data_pb2
 from tfper._xla import tuning
 
 _ONE_THREAD_BYTES = 256 * 1024
-_DISTINCT_KERNELS = 32
 
 
 def materialize(value: tf.Tensor) -> tf.Tensor:
@@ -65,23 +63,6 @@ def read_runs(array: tf.Tensor, starts: tf.Tensor, width: int) -> tf.Tensor:
     runs = xla.gather(array, starts[:, None], axes, [width])
     runs.set_shape([starts.shape.as_list()[0], width])
     return runs
-
-
-def split_columns(rows: tf.Tensor, edges: list[int]) -> list[tf.Tensor]:
-    """Returns the columns between each two edges.
-
-    XLA compiles a kernel for each part, but equal kernels only once. So of many parts it is not
-    told where they start, which leaves those of one width alike.
-    """
-    spans = list(itertools.pairwise(edges))
-    if len(spans) <= _DISTINCT_KERNELS:
-        return [rows[:, start:stop] for start, stop in spans]
-    count, parts = rows.shape.as_list()[0], []
-    for start, stop in spans:
-        corner = [0, materialize(tf.constant(start, tf.int32))]
-        parts.append(xla.dynamic_slice(rows, corner, [count or tf.shape(rows)[0], stop - start]))
-        parts[-1].set_shape([count, stop - start])
-    return parts
 
 
 def write_run(array: tf.Tensor, start: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

@@ -19,7 +19,7 @@ class Tuning:
     fanout_bits: int
     """A node of a tree has `2 ** fanout_bits` children."""
     merged: bool = False
-    """Whether the ops being traced will be part of one kernel. See `kernels.merged`."""
+    """Whether the ops being traced will be part of one kernel. See `kernels.one`."""
 
 
 CPU, ACCELERATOR = Tuning(True, 2), Tuning(False, 7)
