@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfper._xla import ops
 
 _MOST_NARROW = 8
+_BITS_OF_ONE = 0x3F800000
 
 
 class Children(abc.ABC):
@@ -21,7 +22,7 @@ class Children(abc.ABC):
         With `limit` at most the total, that child is positive if any is.
         """
         # Non-negative floats are ordered like their bits, and integers have no NaN to pass a bound.
-        bits = _bits_of(point)
+        bits = tf.int64 if point.dtype == tf.float64 else tf.int32
         bounded = tf.maximum(tf.minimum(tf.bitcast(point, bits), tf.bitcast(limit, bits) - 1), 0)
         return self._owner(parent, tf.bitcast(bounded, point.dtype))
 
@@ -50,12 +51,11 @@ class _Narrow(Children):
         *self._edges, self.total = itertools.accumulate(self._masses)
 
     def before(self, child: tf.Tensor) -> tf.Tensor:
-        # It masks bits, since TensorFlow 2.15 turns a choice into a branch that is hard to predict.
-        bits = _bits_of(self.total)
-        place = tf.cast(child & (len(self._masses) - 1), bits)
+        # On a test of integers, TensorFlow 2.15 would branch, which is hard to predict. So the
+        # place goes into the last bits of a float.
+        place = tf.bitcast(child & (len(self._masses) - 1) | _BITS_OF_ONE, tf.float32)
         masses = [
-            tf.bitcast(tf.bitcast(mass, bits) & tf.bitwise.right_shift(k - place, 31), mass.dtype)
-            for k, mass in enumerate(self._masses[:-1])
+            tf.where(place > 1 + k * 2.0**-23, mass, 0) for k, mass in enumerate(self._masses[:-1])
         ]
         return ops.materialize(sum(masses[1:], masses[0]))
 
@@ -86,7 +86,3 @@ class _Wide(Children):
         order = tf.where(self._sums > point[:, None], places, last - places)
         first = tf.reduce_min(tf.where(self._masses > 0, order, last), 1)
         return parent * self._fanout + tf.minimum(first, last - first)
-
-
-def _bits_of(floats: tf.Tensor) -> tf.DType:
-    return tf.int64 if floats.dtype == tf.float64 else tf.int32
