@@ -121,7 +121,7 @@ class _Tree(checkpoint.Checkpointed):
 
     @property
     def variables(self) -> tuple[tf.Variable, ...]:
-        return (self._placement.variables["nodes"],)
+        return tuple(self._placement.variables.values())
 
     @do_not_convert
     def update(self, indices: Any, values: Any) -> Any:

@@ -144,6 +144,28 @@ def test_a_gradient_tape_sees_through_nothing(mode):
     assert buffer.priorities(0) == 3
 
 
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_a_tape_around_a_function_that_draws(mode):
+    buffer, tree, scale = add(numbers(2), [1]), tfper.SumTree(2), tf.Variable(3.0)
+    tree.update([1], [5.0])
+    function = run_in(mode, lambda: scale * (buffer.sample(None)[1].weights + tree.reduce()))
+    with tf.GradientTape() as tape:
+        loss = function()
+    assert tape.gradient(loss, scale) == 6
+
+
+def test_a_trainable_beta_gets_no_gradient(mode):
+    beta, scale = tf.Variable(0.4), tf.Variable(3.0)
+    buffer = add(numbers(2, beta=beta), [1])
+
+    def gradients():
+        with tf.GradientTape() as tape:
+            loss = scale * buffer.sample(1)[1].weights
+        return tape.gradient(loss, [scale, beta], unconnected_gradients="zero")
+
+    assert [float(x) for x in run_in(mode, gradients)()] == [1, 0]
+
+
 def test_it_works_while_functions_run_eagerly():
     tf.config.run_functions_eagerly(True)
     try:

@@ -31,6 +31,14 @@ def test_a_session_runs_what_the_methods_return(tmp_path):
         assert session.run(info.probabilities).tolist() == [0.25, 0.75, 0.75, 0.75]
 
 
+def test_a_tree_names_all_that_a_session_must_initialize():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        tree = tfper.SumTree(4)
+        session.run(tf.compat.v1.variables_initializer(tree.variables))
+        session.run(tree.update([0, 3], [1.0, 2.0]))
+        assert session.run(tree.reduce()) == 3
+
+
 def test_episode_rules_hold_in_a_session(retrace):
     """There `==` compares the Python objects, and so finds no boundary frame."""
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:

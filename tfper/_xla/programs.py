@@ -60,10 +60,15 @@ class Programs:
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
 
         def body(inputs: list[tf.Tensor], handles: list[tf.Tensor]) -> Any:
+            # A tape must find no way back from the results, to the inputs or to the variables.
             remaining = map(tf.stop_gradient, inputs)
             with owner.variables.bound_to(handles):
                 result = program(owner, **_refill(outline, lambda: next(remaining)))
-            return tf.constant(True) if result is None and for_session else result
+            if result is None:
+                return tf.constant(True) if for_session else None
+            return tf.nest.map_structure(
+                lambda x: tf.stop_gradient(x) if tf.is_tensor(x) else x, result
+            )
 
         body.__name__ = f"tfper_{program.__name__}"
         function = tf.function(body, jit_compile=True, autograph=False)
