@@ -6,7 +6,6 @@ import pickle
 import sys
 import weakref
 
-import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -67,23 +66,36 @@ def test_a_saved_model_holds_a_buffer_and_can_use_it(tmp_path):
     assert tf.saved_model.load(str(tmp_path)).draw().numpy().tolist() == [0, 1, 1, 1]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 @pytest.mark.parametrize("kind", ["PrioritizedReplay", "TFPrioritizedReplayBuffer"])
-def test_del_frees_the_frames_at_once(kind):
-    buffer = getattr(tfper, kind)(tf.TensorSpec([1024]), 1, 2**16)
+def test_del_drops_the_frames_without_a_collection(kind):
+    buffer = getattr(tfper, kind)(NUMBER, 1, 8)
     gc.disable()
     try:
-        buffer.add_batch(np.ones((1, 1024)))
+        buffer.add_batch([1])
         buffer.update_priorities(buffer.sample(2)[1].keys, [1, 2])
-        frames, before = (
-            weakref.ref(buffers.variable(buffer, "frames_0")),
-            processes.resident_bytes(),
-        )
+        frames = weakref.ref(buffers.variable(buffer, "frames_0"))
         del buffer
         assert frames() is None
-        assert before - processes.resident_bytes() > 0.9 * 2**28
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.slow
+def test_del_frees_the_memory():
+    script = """
+import gc, numpy as np, tensorflow as tf, tfper
+from tests.support.processes import resident_bytes
+gc.disable()
+buffer = tfper.PrioritizedReplay(tf.TensorSpec([1024]), 1, 2**16)
+buffer.add_batch(np.ones((1, 1024)))
+buffer.update_priorities(buffer.sample(2)[1].keys, [1, 2])
+before = resident_bytes()
+del buffer
+print((before - resident_bytes()) / 2**28)
+"""
+    # With oneDNN, which some CPUs turn on, TensorFlow keeps freed memory for later tensors.
+    assert float(processes.python("-c", script, TF_ENABLE_ONEDNN_OPTS="0").split()[-1]) > 0.9
 
 
 def test_a_function_outlives_its_buffer():
