@@ -10,7 +10,8 @@ import tensorflow as tf
 
 import tfper
 from benchmarks import protocol
-from benchmarks.protocol import ALPHA, BETA, Case, Timer
+from benchmarks.protocol import Case, Timer
+from devices.workload import ALPHA, BETA
 
 _FRAMES = 2**16
 

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-ENVIRONMENTS, ALPHA, BETA = 8, 0.6, 0.4
+from devices.workload import ENVIRONMENTS
+
 OBSERVATIONS: dict[str, np.ndarray] = {
     "vector": np.ones(16, np.float32),
     "episodic": np.ones(16, np.float32),  # With step types, so the default window rule applies.

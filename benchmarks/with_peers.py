@@ -8,8 +8,9 @@ import cpprb
 import numpy as np
 
 from benchmarks import protocol
-from benchmarks.protocol import ALPHA, BETA, ENVIRONMENTS, Case, Timer
+from benchmarks.protocol import Case, Timer
 from devices import peers
+from devices.workload import ALPHA, BETA, ENVIRONMENTS
 
 
 @functools.cache

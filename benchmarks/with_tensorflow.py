@@ -21,7 +21,8 @@ from tf_agents.utils import common
 
 import tfper
 from benchmarks import from_python, protocol
-from benchmarks.protocol import ALPHA, ENVIRONMENTS, Case, Timer
+from benchmarks.protocol import Case, Timer
+from devices.workload import ALPHA, ENVIRONMENTS
 from tfper._buffer.shard import Shard
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-ENVIRONMENTS, ALPHA = 8, 0.6
+from devices.workload import ALPHA, ENVIRONMENTS
 
 Frame = dict[str, Any]
 FRAME: Frame = {

@@ -13,8 +13,9 @@ from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import time_step
 
 import tfper
+from devices.workload import ENVIRONMENTS
 
-ENVIRONMENTS, BATCH = 8, 32
+BATCH = 32
 EPISODE = {
     "step_type": tf.TensorSpec([], tf.int32),
     "next_step_type": tf.TensorSpec([], tf.int32),

@@ -7,7 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 import tfper
-from devices.programs import AWKWARD, ENVIRONMENTS, EPISODE, VECTOR
+from devices.programs import AWKWARD, EPISODE, VECTOR
+from devices.workload import ENVIRONMENTS
 
 _EPISODE_LENGTH, _ROWS = 23, 512
 

@@ -61,7 +61,9 @@ def test_masked_rows_show_nothing_of_cleared_frames(width):
 
 def test_many_fields_come_back_in_a_batch_of_any_size():
     dtypes = [np.float32, np.int64, np.bool_, np.uint8, np.float16]
-    items = [(np.arange(2 * (1 + i % 3)).reshape(2, -1) + i).astype(dtypes[i % 5]) for i in range(40)]
+    items = [
+        (np.arange(2 * (1 + i % 3)).reshape(2, -1) + i).astype(dtypes[i % 5]) for i in range(40)
+    ]
     buffer = tfper.PrioritizedReplay([tf.TensorSpec(x.shape[1:], x.dtype) for x in items], 2, 1)
     buffer.add_batch(items)
     for batch, info in buffer.sample(6), tf.function(buffer.sample)(tf.constant(5)):

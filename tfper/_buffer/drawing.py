@@ -83,7 +83,7 @@ class Drawer:
             if self._placement.count == 1:
                 return [tf.no_op()] if sessions.in_use() else []
             masked = tf.where(tf.equal(batch.cause, Cause.NONE), 0, tf.size(batch.info.keys))
-            return self._placement.run(Shard.count_masked, rows=masked)
+            return self._placement.run(Shard.add_masked_rows, rows=masked)
 
 
 def _any_shard(_: tuple[()], summaries: tf.Tensor) -> tf.Tensor:

@@ -45,7 +45,7 @@ class Shard:
         values = self.options.fields.parcels.unpack(parcel)
         plan = self.writer.plan_step(environments)
         steps = kernels.merged(
-            None if self.sampler.windows.reads_before_writing else plan.size,
+            plan.size if self.sampler.windows.can_merge else None,
             # A plan of its own becomes part of the kernel.
             lambda: self._enter(self.writer.plan_step(environments), values, priorities),
         )
@@ -91,8 +91,9 @@ class Shard:
     ) -> tuple[Draw, tf.Tensor]:
         """Returns the windows that `Chooser.choose` picks, and their summary."""
         self.sampler.set_num_steps(self.writer.ring, num_steps or 1)
+        rows = count if room is None else room
         slots, draw = kernels.merged(
-            room if room is not None else 1 if count is None else count,
+            1 if rows is None else rows,
             lambda: self.chooser.choose(
                 self.writer.ring(), replica, count, room, num_steps, count_masked
             ),
@@ -104,7 +105,7 @@ class Shard:
         values = self._read(ring, slots, valid)
         return draw._replace(values=values), draw.summary()
 
-    def count_masked(self, rows: tf.Tensor) -> None:
+    def add_masked_rows(self, rows: tf.Tensor) -> None:
         self.chooser.masked_rows.add(rows)
 
     def update(self, keys: tf.Tensor, errors: tf.Tensor) -> None:

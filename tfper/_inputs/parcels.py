@@ -20,7 +20,7 @@ _ALIGNMENT, _MANY = 64, 4096
 class Parcels:
     """Packs checked leaves as `{"words": tensor or None, "rest": [a tensor per field left]}`.
 
-    The words are laid out as in a table of small fields, so XLA can store them as they come.
+    The words are encoded as in a table, so XLA can mostly store them as they come.
     """
 
     def __init__(self, specs: Sequence[tf.TensorSpec]) -> None:

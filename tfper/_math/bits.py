@@ -11,7 +11,10 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 LARGE_BYTES = 512
-"""Smaller fields share rows of 32-bit words, in a table and on their way there."""
+"""Smaller fields share rows of 32-bit words, in a table and on their way there.
+
+It decides the shapes of the saved tables, so it is part of the checkpoint format.
+"""
 
 _UNSIGNED = {1: tf.uint8, 2: tf.uint16, 4: tf.uint32}
 

@@ -97,7 +97,9 @@ def update_ancestors(
     return nodes
 
 
-def _recompute_at_once(layout: Layout, reduction: Reduction, nodes: tf.Tensor, top: int) -> tf.Tensor:
+def _recompute_at_once(
+    layout: Layout, reduction: Reduction, nodes: tf.Tensor, top: int
+) -> tf.Tensor:
     """Recomputes the `top` levels, with a single write."""
     levels = [nodes[layout.offsets[top] :][: layout.counts[top - 1] * layout.fanout]]
     for count in reversed(layout.counts[:top]):

@@ -79,7 +79,7 @@ class NStep(InEpisode):
 class Padded(EpisodeRule):
     """A window stops with its episode. So it is allowed once it is whole, or that has ended."""
 
-    reads_before_writing = True
+    can_merge = False  # XLA would copy the arrays that it reads and then writes.
 
     def __init__(self, variables: Variables, options: Options, marks: Marks | None) -> None:
         super().__init__(variables, options, marks)

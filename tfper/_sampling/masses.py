@@ -20,7 +20,8 @@ _LARGEST_TOTAL = 2.0**125  # Its reciprocal is still a normal float32.
 class MassRule(abc.ABC):
     """Maps priorities to masses. What it declares as state is saved, cleared and placed for it.
 
-    That state may change only in `fit`, after which every mass is computed anew.
+    What `mass` reads of that state may change only where every mass is then computed anew, as it is
+    after `fit`.
     """
 
     weighted = True

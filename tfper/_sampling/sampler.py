@@ -75,7 +75,7 @@ class Sampler:
     def set_num_steps(self, ring: Callable[[], Ring], num_steps: int) -> None:
         """Makes the tree describe windows of `num_steps`, if there are frames enough for one.
 
-        It is free if the tree already does, since even the `ring` is only then worked out.
+        `ring` is a function, so that the loop reads the counters itself and is handed no tensors.
         """
         length = min(num_steps, ring().length)
 

@@ -18,8 +18,8 @@ Refresh = Callable[[Rows], None]
 class Windows:
     """Allows each window that is stored whole and starts on the period. Episode rules refine it."""
 
-    reads_before_writing = False
-    """Whether `add` does so to an array, which keeps it out of a merged kernel."""
+    can_merge = True
+    """Whether an add still writes in place when it is one merged kernel."""
 
     def __init__(self, variables: Variables, options: Options, marks: Marks | None) -> None:
         self.fixed, self._period = options.num_steps, options.period

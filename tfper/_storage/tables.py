@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tfper._math import bits
-from tfper._xla import kernels, ops, tuning
+from tfper._xla import kernels, loops, ops, tuning
 from tfper._xla.arrays import Array, Rows
 from tfper._xla.variables import Variables
 
@@ -126,9 +126,7 @@ def _mask_large(rows: tf.Tensor, valid: tf.Tensor) -> tf.Tensor:
     """XLA in TensorFlow 2.15 would make a second pass over the rows. A loop of no turns is free."""
     if valid.shape.rank or not tuning.CURRENT.get().on_cpu:
         return _mask(rows, valid)
-    return tf.while_loop(
-        lambda due, _: due, lambda _, rows: (False, tf.zeros_like(rows)), (~valid, rows)
-    )[1]
+    return loops.replace_if(~valid, tf.zeros_like, rows)
 
 
 def _fills_tiles(width: int) -> bool:

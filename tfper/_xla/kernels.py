@@ -30,7 +30,7 @@ def one(function: Callable[[], Any]) -> Any:
     """Returns `function()`, on a CPU as one kernel.
 
     It should not gather frames, which XLA copies word by word here. It must not reduce 4096
-    elements or more, which XLA hands to a library that it cannot call from here. Where it reads a
+    floats or more, which XLA hands to a library that it cannot call from here. Where it reads a
     large variable and then writes it, XLA may make a copy, so such a use needs a case in
     `test_in_place.py`.
 

@@ -22,6 +22,15 @@ def repeat_while(condition: Callable[[], tf.Tensor], body: Callable[[], object])
     tf.while_loop(lambda _: condition(), step, [0])
 
 
+def replace_if(
+    condition: tf.Tensor, function: Callable[[tf.Tensor], tf.Tensor], value: tf.Tensor
+) -> tf.Tensor:
+    """Returns `function(value)` if `condition` holds, and otherwise `value`, without a copy."""
+    return tf.while_loop(lambda due, _: due, lambda _, x: (False, function(x)), (condition, value))[
+        1
+    ]
+
+
 def for_steps(
     start: int, stop: int | tf.Tensor, step: Callable[..., tf.Tensor], state: tf.Tensor
 ) -> tf.Tensor:

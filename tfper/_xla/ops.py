@@ -3,7 +3,6 @@
 There, `tf.gather` reads the nearest row for an index out of range.
 """
 
-
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
