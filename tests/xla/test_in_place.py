@@ -89,6 +89,19 @@ def test_single_rows(width):
     assert work_in("asuasa", environments=1, count=1, num_steps=1, width=width) == []
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"environments": 2, "count": 2, "windows": "any"},
+        {"environments": 1, "count": 64, "windows": "in_episode", "fixed": 2, "looped": True},
+    ],
+)
+@pytest.mark.slow
+def test_reads_after_writes_of_few_rows(case):
+    """Such a write is no loop, so XLA may repeat it inside the read."""
+    assert work_in("asu", **case) == []
+
+
 def test_batches_that_are_shared_among_threads():
     count = 512 if buffers.FOR_ACCELERATOR else 4096  # A wide tree's batch has 128 children a row.
     assert work_in("sausu", environments=128, count=count, num_steps=4) == []

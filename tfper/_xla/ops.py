@@ -26,14 +26,12 @@ def materialize_gathered(value: tf.Tensor) -> tf.Tensor:
     threads, at ten times the cost of the work. It never shares an in-place write, so a small
     value is computed straight into a scratch array. The spare row keeps that write from being
     simplified away.
+
+    That write also stands in for the barrier that TensorFlow 2.15 ignores. Without it, the gather
+    may be fused with an earlier or a later write of its array, which XLA then copies.
     """
-    current, size = tuning.CURRENT.get(), value.shape.num_elements()
-    if (
-        current.merged
-        or not current.on_cpu
-        or not size
-        or size * value.dtype.size > _ONE_THREAD_BYTES
-    ):
+    size = value.shape.num_elements()
+    if not tuning.CURRENT.get().on_cpu or not size or size * value.dtype.size > _ONE_THREAD_BYTES:
         return materialize(value)
     scratch = materialize(tf.zeros([value.shape[0] + 1, *value.shape[1:]], value.dtype))
     return materialize(write_run(scratch, 0, value))[:-1]
