@@ -10,7 +10,7 @@ from tfper._xla import kernels, scatters
 def test_a_merged_kernel_writes_what_the_op_writes(count, combine):
     random = np.random.default_rng(count)
     array, indices = random.integers(9, size=20), random.integers(20, size=count, dtype=np.int32)
-    rows = random.integers(9, size=count) if combine else indices * np.int64(3)
+    rows = random.integers(9, size=count) if combine else 3 * indices.astype(np.int64)
     used = np.arange(count) % 3 != 1
 
     @tf.function(jit_compile=True, autograph=False)
