@@ -37,6 +37,6 @@ def short_chunks(monkeypatch):
     monkeypatch.setattr(adding, "_CHUNK_FRAMES", 1)
 
 
-@pytest.fixture(params=["eager", "graph", "xla"])
+@pytest.fixture(params=["eager", pytest.param("graph", marks=pytest.mark.slow), "xla"])
 def mode(request):
     return request.param

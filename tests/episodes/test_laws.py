@@ -71,7 +71,11 @@ def check_sound(windows, frames):
 @pytest.mark.parametrize("autoreset", [None, "next_step", "same_step"])
 @pytest.mark.parametrize(
     ("windows", "period"),
-    [("n_step", 1), pytest.param("in_episode", 1, marks=pytest.mark.slow), ("padded", 3)],
+    [
+        ("n_step", 1),
+        pytest.param("in_episode", 1, marks=pytest.mark.slow),
+        pytest.param("padded", 3, marks=pytest.mark.slow),
+    ],
 )
 def test_no_window_leaves_its_episode_and_no_terminal_is_lost(autoreset, windows, period):
     spec = {**(FLAGS if autoreset else EPISODIC), "observation": NUMBER, "lane": NUMBER}
