@@ -37,12 +37,16 @@ def export_programs(folder: pathlib.Path) -> None:
     (folder / "programs.json").write_text(json.dumps(index, indent=1))
 
 
+def brief(values: np.ndarray) -> Any:
+    """Returns what broadcasts to `values`. A new buffer's large arrays each hold one value."""
+    return values.flat[0].item() if np.all(values == values.flat[0]) else values.tolist()
+
+
 def export_runs(folder: pathlib.Path) -> None:
-    """A new buffer's variables each hold one value throughout, so a few bytes describe them."""
     index = {}
     for run in runs.all_runs():
         variables = run.buffer.variables
-        state = [(v.shape.as_list(), v.dtype.name, v.numpy().flat[0].item()) for v in variables]
+        state = [(v.shape.as_list(), v.dtype.name, brief(v.numpy())) for v in variables]
         places = {id(variable.handle): place for place, variable in enumerate(variables)}
         steps = {}
         for name, function in run.steps.items():

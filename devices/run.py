@@ -33,7 +33,9 @@ class Buffer:
 
     def __init__(self, folder: pathlib.Path, name: str, facts: dict[str, Any]) -> None:
         with jax.enable_x64():
-            self._state = [jnp.full(shape, value, dtype) for shape, dtype, value in facts["state"]]
+            self._state = [
+                jnp.full(shape, np.array(x, dtype)) for shape, dtype, x in facts["state"]
+            ]
         self._steps = {}
         for step, places in facts["steps"].items():
             text = (folder / f"{name}_{step}.mlir").read_text()
