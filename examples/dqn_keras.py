@@ -13,13 +13,13 @@ from absl import app, flags
 import tfper
 
 STEPS = flags.DEFINE_integer("steps", 40_000, "The most training steps.", lower_bound=1)
-ROUND = flags.DEFINE_integer("round", 2_000, "Training steps between scores.", lower_bound=1)
+ROUND = flags.DEFINE_integer("round", 1_000, "Training steps between scores.", lower_bound=1)
 ENVIRONMENTS = flags.DEFINE_integer("environments", 4, "Environments stepped side by side.")
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 128, "Windows in a training batch.")
 SEED = flags.DEFINE_integer("seed", 0, "Seeds the network, the environments and the buffer.")
 CURVE = flags.DEFINE_string("curve", "dqn_keras.png", "Where to save the learning curve.")
 
-WARM_UP, N_STEP, GAMMA, TAU = 250, 3, 0.99, 0.01
+WARM_UP, N_STEP, GAMMA, TAU = 250, 3, 0.995, 0.02
 # A frame holds the observation acted on and what the step returned. The next observation is that of
 # the next frame, so each is stored once.
 FRAME = {
