@@ -13,6 +13,7 @@ from tfper._state.nodes import Nodes
 from tfper._state.placement import Placement
 from tfper._xla import kernels
 from tfper._xla.arrays import Rows
+from tfper._xla.sizes import Count
 from tfper._xla.variables import Variables
 
 do_not_convert = tf.autograph.experimental.do_not_convert
@@ -59,13 +60,11 @@ class _Programs:
             prefix_sums.shape.num_elements(), lambda: self.nodes.find(prefix_sums)
         )
 
-    def sample(
-        self, seed: tf.Tensor, count: int | tf.Tensor, room: int | tf.Tensor | None
-    ) -> tf.Tensor:
+    def sample(self, seed: tf.Tensor, count: Count) -> tf.Tensor:
         counter = tf.pad(seed[1:], [[0, 1]])
         return kernels.merged(
-            count if room is None else room,
-            lambda: self.nodes.draw(descent.draw_stratified, seed[0], counter, count, room),
+            count.computed,
+            lambda: self.nodes.draw(descent.draw_stratified, seed[0], counter, count),
         )
 
     def _masked(self, values: tf.Tensor, used: tf.Tensor) -> tf.Tensor:
@@ -200,5 +199,5 @@ class SumTree(_Tree):
         seed = tf.ensure_shape(seed, [2])
         with checks.result_fits("count", count, tf.int32.size):
             return self._placement.sizes.counted(
-                lambda **size: self._placement.run(_Programs.sample, seed=seed, **size), count
+                lambda rows: self._placement.run(_Programs.sample, seed=seed, count=rows), count
             )

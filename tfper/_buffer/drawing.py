@@ -13,6 +13,7 @@ from tfper._sampling import draws
 from tfper._sampling.draws import Batch, Cause, Draw, SampleInfo
 from tfper._state.placement import Placement
 from tfper._xla import ops, sessions
+from tfper._xla.sizes import Count
 
 
 class Drawer:
@@ -39,10 +40,10 @@ class Drawer:
         return self._placement.run_jointly(Shard.can_sample, {"num_steps": num_steps}, _any_shard)
 
     def _draw(self, count: int | tf.Tensor | None, num_steps: int | None, beta: Beta) -> Batch:
-        def draw(**size: Any) -> Batch:
+        def draw(rows: Count | None) -> Batch:
             return self._placement.run_jointly(
                 Shard.draw,
-                {**size, "num_steps": num_steps, "count_masked": ops.under_xla()},
+                {"count": rows, "num_steps": num_steps, "count_masked": ops.under_xla()},
                 Draw.weigh,
                 beta=beta.current() if weighted else 0.0,
                 undivided=count is None and self._options.normalize == "batch",
@@ -50,7 +51,7 @@ class Drawer:
             )
 
         weighted = self._placement.owner.sampler.mass_rule.weighted
-        return self._placement.sizes.counted(draw, count)
+        return draw(None) if count is None else self._placement.sizes.counted(draw, count)
 
     def _check_num_steps(self, num_steps: Any) -> int | None:
         fixed = self._options.num_steps

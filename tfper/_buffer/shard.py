@@ -7,7 +7,7 @@ import tensorflow as tf
 from tfper._buffer import stats
 from tfper._episodes.marks import BREAK_AHEAD, Marks, Steps, has
 from tfper._inputs.options import Options
-from tfper._sampling.chooser import Chooser, Size
+from tfper._sampling.chooser import Chooser
 from tfper._sampling.draws import Draw
 from tfper._sampling.sampler import Sampler
 from tfper._storage.plain import Plain
@@ -17,6 +17,7 @@ from tfper._writing.plans import Plan
 from tfper._writing.ring import Ring
 from tfper._writing.writers import LockstepWriter, UnevenWriter
 from tfper._xla import kernels
+from tfper._xla.sizes import Count
 from tfper._xla.variables import Lifetime, Variables
 
 
@@ -82,20 +83,14 @@ class Shard:
         self.sampler.end_episodes(self.writer.ring(), chosen)
 
     def draw(
-        self,
-        replica: tf.Tensor,
-        count: Size | None,
-        room: Size | None,
-        num_steps: int | None,
-        count_masked: bool,
+        self, replica: tf.Tensor, count: Count | None, num_steps: int | None, count_masked: bool
     ) -> tuple[Draw, tf.Tensor]:
         """Returns the windows that `Chooser.choose` picks, and their summary."""
         self.sampler.set_num_steps(self.writer.ring, num_steps or 1)
-        rows = count if room is None else room
         slots, draw = kernels.merged(
-            1 if rows is None else rows,
+            1 if count is None else count.computed,
             lambda: self.chooser.choose(
-                self.writer.ring(), replica, count, room, num_steps, count_masked
+                self.writer.ring(), replica, count, num_steps, count_masked
             ),
         )
         ring, valid = self.writer.ring(), draw.drawn

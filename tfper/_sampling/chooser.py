@@ -1,16 +1,13 @@
 """Chooses the windows of a batch, and counts the draws."""
 
-from typing import TypeAlias
-
 import tensorflow as tf
 
 from tfper._inputs.options import Options
 from tfper._sampling.draws import Cause, Draw
 from tfper._sampling.sampler import Sampler
 from tfper._writing.ring import NO_KEY, Ring
+from tfper._xla.sizes import Count
 from tfper._xla.variables import Variables
-
-Size: TypeAlias = int | tf.Tensor
 
 
 class Chooser:
@@ -26,28 +23,24 @@ class Chooser:
         self,
         ring: Ring,
         replica: tf.Tensor,
-        count: Size | None,
-        room: Size | None,
+        count: Count | None,
         num_steps: int | None,
         count_masked: bool,
     ) -> tuple[tf.Tensor, Draw]:
         """Returns the slots of all frames in the windows, and a `Draw` without their values.
 
-        A `count` or `num_steps` of None leaves that axis out. With a `room`, the last window is
-        repeated to fill that many rows.
+        A `count` or `num_steps` of None leaves that axis out.
         """
         sampler = self._sampler
         enough = sampler.windows.has_frames(ring, num_steps or 1)
         counter = tf.stack([self._draws.read(), tf.cast(replica, tf.int64)])
-        slots, mass, total = sampler.draw(
-            self._seed.read(), counter, 1 if count is None else count, room
-        )
+        slots, mass, total = sampler.draw(self._seed.read(), counter, count or Count(1))
         drawn = enough & (total > 0)
         self._draws.add(drawn)
         if count_masked:
             self.masked_rows.add(tf.where(drawn, 0, tf.size(slots)))
 
-        rows = [] if count is None else [count if room is None else room]
+        rows = [] if count is None else [count.computed]
         slots, mass = tf.reshape(slots, rows), tf.reshape(mass, rows)
         starts, steps = (slots, 0) if num_steps is None else (slots[..., None], tf.range(num_steps))
         num_allowed = sampler.windows.num_allowed.read()

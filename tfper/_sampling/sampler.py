@@ -19,6 +19,7 @@ from tfper._writing.plans import Plan
 from tfper._writing.ring import Ring
 from tfper._xla import loops
 from tfper._xla.arrays import Rows
+from tfper._xla.sizes import Count
 from tfper._xla.variables import Variables
 
 
@@ -58,14 +59,10 @@ class Sampler:
         self._refresh(ring, Rows(self.priorities.update(ring, keys, errors)))
 
     def draw(
-        self,
-        seed: tf.Tensor,
-        counter: tf.Tensor,
-        count: int | tf.Tensor,
-        room: int | tf.Tensor | None,
+        self, seed: tf.Tensor, counter: tf.Tensor, count: Count
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Returns `count` slots, padded to any `room`, their masses, and the total mass."""
-        slots = self.nodes.draw(self._descent, seed, counter, count, room)
+        """Returns `count` slots, their masses, and the total mass."""
+        slots = self.nodes.draw(self._descent, seed, counter, count)
         return slots, *self.nodes.leaves_and_root(slots)
 
     def least_mass(self, drawn: tf.Tensor) -> tf.Tensor:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfper._math import descent, levels, uniforms
 from tfper._xla.arrays import Array, Rows
+from tfper._xla.sizes import Count
 from tfper._xla.variables import Lifetime, Variables
 
 
@@ -44,17 +45,12 @@ class Nodes:
         return self.array.inspect(lambda nodes: descent.find(self.layout, nodes, prefix_sums))
 
     def draw(
-        self,
-        method: Callable[..., tf.Tensor],
-        seed: tf.Tensor,
-        counter: tf.Tensor,
-        count: int | tf.Tensor,
-        room: int | tf.Tensor | None,
+        self, method: Callable[..., tf.Tensor], seed: tf.Tensor, counter: tf.Tensor, count: Count
     ) -> tf.Tensor:
-        """Returns `count` leaves, by a `method` of `descent`. The last one fills any `room`."""
-        rows = tf.range(count) if room is None else tf.minimum(tf.range(room), count - 1)
-        points = uniforms.by_level(seed, counter, self.layout.depth, rows, count, self.array.dtype)
-        return self.array.inspect(lambda nodes: method(self.layout, nodes, points, rows, count))
+        """Returns `count` leaves, by a `method` of `descent`."""
+        rows, wanted = count.rows(), count.wanted
+        points = uniforms.by_level(seed, counter, self.layout.depth, rows, wanted, self.array.dtype)
+        return self.array.inspect(lambda nodes: method(self.layout, nodes, points, rows, wanted))
 
     def write(self, leaves: Rows, values: tf.Tensor) -> None:
         """Sets leaves, whether marked as used or not. Duplicates must bring equal values."""

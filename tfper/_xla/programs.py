@@ -12,10 +12,11 @@ import tensorflow as tf
 from tensorflow.python.eager import context, execute
 
 from tfper._xla import sessions
+from tfper._xla.sizes import Count
 from tfper._xla.variables import Variables
 
 Program = Callable[..., Any]
-"""A function of an `Owner` and named arguments: tensors, hashable values, or lists and dicts."""
+"""A function of an `Owner` and named arguments: tensors, hashables, `Count`s, lists and dicts."""
 
 
 class Owner(Protocol):
@@ -90,7 +91,7 @@ def _describe(value: Any, tensors: list[tf.Tensor]) -> Hashable:
     if isinstance(value, tf.Tensor):
         tensors.append(value)
         return value.dtype, value.shape
-    if type(value) is list:
+    if type(value) in (list, Count):
         return tuple([_describe(item, tensors) for item in value])
     if type(value) is dict:
         return tuple([(name, _describe(item, tensors)) for name, item in value.items()])
@@ -101,6 +102,8 @@ def _refill(value: Any, take: Callable[[], Any]) -> Any:
     """Returns `value` with `take()` in the place of each tensor or spec, in `_describe`'s order."""
     if type(value) is list:
         return [_refill(item, take) for item in value]
+    if type(value) is Count:
+        return Count(*_refill(list(value), take))
     if type(value) is dict:
         return {name: _refill(item, take) for name, item in value.items()}
     return take() if isinstance(value, tf.Tensor | tf.TensorSpec) else value

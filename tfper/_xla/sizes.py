@@ -1,13 +1,29 @@
 """Bounds the number of compilations. XLA compiles for each shape, and never frees the result."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tfper._xla import ops
 
 _EXACT_SIZES = 8
+
+
+class Count(NamedTuple):
+    """How many rows a draw is to have, and any `room` that its last row is repeated to fill."""
+
+    wanted: int | tf.Tensor
+    room: int | tf.Tensor | None = None
+
+    @property
+    def computed(self) -> int | tf.Tensor:
+        return self.wanted if self.room is None else self.room
+
+    def rows(self) -> tf.Tensor:
+        """Returns the wanted row that each computed one stands for."""
+        rows = tf.range(self.computed)
+        return rows if self.room is None else tf.minimum(rows, self.wanted - 1)
 
 
 class Sizes:
@@ -39,11 +55,11 @@ class Sizes:
         longer = {n: tf.pad(x, [[0, room - size]], constant_values=-1) for n, x in vectors.items()}
         return _trim(function(**longer), size)
 
-    def counted(self, function: Callable[..., Any], count: int | tf.Tensor | None) -> Any:
-        """Returns the `count` rows of `function(count=, room=)`, which pads to a given `room`."""
-        if count is None or (room := self.room_for(count)) is None:
-            return function(count=count, room=None)
-        return _trim(function(count=tf.convert_to_tensor(count), room=room), count)
+    def counted(self, function: Callable[[Count], Any], count: int | tf.Tensor) -> Any:
+        """Returns `count` rows of what `function` computes, which may be asked for more."""
+        if (room := self.room_for(count)) is None:
+            return function(Count(count))
+        return _trim(function(Count(tf.convert_to_tensor(count), room)), count)
 
 
 def power_of_two(size: tf.Tensor) -> tf.Tensor:
