@@ -9,6 +9,7 @@ import tfper
 from tfper._buffer.shard import Shard
 
 FOR_ACCELERATOR = os.environ.get("TFPER_TUNE_FOR") == "accelerator"
+OLD_XLA = tf.__version__.startswith("2.15.")
 FIRST, MID, LAST = 0, 1, 2
 NUMBER = tf.TensorSpec([], tf.int64)
 EPISODIC = {
@@ -24,6 +25,11 @@ def run_in(mode, function):
     if mode == "eager":
         return function
     return tf.function(function, jit_compile=mode == "xla", autograph=False)
+
+
+def optimized_hlo(program, *arguments):
+    function = tf.function(program, jit_compile=True, autograph=False)
+    return function.experimental_get_compiler_ir(*arguments)(stage="optimized_hlo")
 
 
 class InMode:

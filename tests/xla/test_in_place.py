@@ -8,17 +8,12 @@ import tensorflow as tf
 import tfper
 from devices import hlo
 from tests.support import buffers, processes
+from tests.support.buffers import OLD_XLA, optimized_hlo
 from tfper._xla import arrays
 
 CAPACITY = 2**19
 LARGE = CAPACITY // 4
-OLD_XLA = tf.__version__.startswith("2.15.")
 VARIANTS = {"normalize": "buffer", "new_priority": "max_stored", "frame_stack": 2, "period": 2}
-
-
-def optimized_hlo(program, *arguments):
-    function = tf.function(program, jit_compile=True, autograph=False)
-    return function.experimental_get_compiler_ir(*arguments)(stage="optimized_hlo")
 
 
 def work_in(
