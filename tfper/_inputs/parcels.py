@@ -4,6 +4,7 @@ Making a tensor costs more than copying a small field, and copies a large array 
 packs the fields into rows of words, in memory that TensorFlow can use where it lies.
 """
 
+import ctypes
 import itertools
 import math
 from collections.abc import Sequence
@@ -56,7 +57,8 @@ class Parcels:
         outer = arrays[0].shape[:axes]
         size = math.prod(outer) * self._row.itemsize
         memory = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -memory.ctypes.data % _ALIGNMENT
+        # `memory.ctypes.data` is slower.
+        start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _ALIGNMENT
         rows = np.ndarray(outer, self._row, memory, start)
         for name, array in zip(self._names, arrays, strict=True):
             if array.size > _MANY and array.ndim == axes + 1:

@@ -90,7 +90,7 @@ def _describe(value: Any, tensors: list[tf.Tensor]) -> Hashable:
         return None
     if isinstance(value, tf.Tensor):
         tensors.append(value)
-        return value.dtype, value.shape
+        return value.dtype, value._shape_tuple()  # A `TensorShape` is slow to make and compare.
     if type(value) in (list, Count):
         return tuple([_describe(item, tensors) for item in value])
     if type(value) is dict:
