@@ -162,6 +162,7 @@ def stochastic_actor():
 
 
 @pytest.mark.parametrize("kind", [sac_agent.SacAgent, td3_agent.Td3Agent, ddpg_agent.DdpgAgent])
+@pytest.mark.slow
 def test_actor_critic(kind):
     critic, options = Critic(), {}
     actor = actor_network.ActorNetwork(TIME_STEP.observation, FORCE)

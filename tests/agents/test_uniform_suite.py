@@ -20,6 +20,7 @@ def test_all_but_five_are_run():
 
 
 @pytest.mark.parametrize("name", SHARED)
+@pytest.mark.slow
 def test_uniform_buffer_test(name, monkeypatch):
     ours = types.SimpleNamespace(TFUniformReplayBuffer=tfper.TFPrioritizedReplayBuffer)
     monkeypatch.setattr(suite, "tf_uniform_replay_buffer", ours)

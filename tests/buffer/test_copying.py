@@ -27,6 +27,7 @@ def test_frames_and_priorities_come_over_whatever_the_options(length):
         assert all(same_bits(got, wanted[-length:]) for got, wanted in pairs)
 
 
+@pytest.mark.slow
 def test_breaks_stay_breaks(mode):
     """The source's oldest frame is a reset step, which nothing in the source shows any more."""
     spec = {**FLAGS, "observation": NUMBER}
@@ -86,6 +87,7 @@ def test_each_shard_copies_its_own():
 
 
 @pytest.mark.parametrize(("length", "expected"), [(4, {3, 4}), (3, {4})])
+@pytest.mark.slow
 def test_an_oldest_frame_that_may_be_a_reset_step_starts_no_window(length, expected):
     """The source follows no episodes. Frame 2 is a reset step, and frame 3 only might be."""
     spec = {**FLAGS, "observation": tf.TensorSpec([2], tf.int64)}

@@ -116,6 +116,7 @@ def test_many_calls_neither_leak_nor_retrace():
     assert traces == 2
 
 
+@pytest.mark.slow
 def test_threads_add_draw_and_update_at_once(mode):
     """Both tables of a frame hold one number, which no other frame has, so a torn frame shows."""
     spec = {"small": tf.TensorSpec([3], tf.int32), "large": tf.TensorSpec([128], tf.int32)}

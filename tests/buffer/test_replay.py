@@ -82,6 +82,7 @@ def test_set_alpha_in_a_graph(mode):
     assert by_item(buffer) == pytest.approx({0: 0.25, 1: 0.75})
 
 
+@pytest.mark.slow
 def test_a_buffer_of_several_chunks_is_rebuilt_whole():
     buffer = numbers(9, environments=1001, normalize="buffer", new_priority="max_stored", beta=1)
     priorities = np.float32(np.random.default_rng(0).uniform(1, 2, (11, 1001)))

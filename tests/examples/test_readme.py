@@ -9,6 +9,7 @@ def code_in(page):
     return re.findall(r"```python\n(.*?)```", (processes.ROOT / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_code_in_the_readme_runs(capsys):
     for code in code_in("README.md"):
         exec(code, {})

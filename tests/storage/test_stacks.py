@@ -20,6 +20,7 @@ def stacking(shape, max_length):
     return tfper.PrioritizedReplay(spec, 1, max_length, frame_stack=shape[-1], seed=0)
 
 
+@pytest.mark.slow
 def test_pong_comes_back_bit_for_bit_in_a_quarter_of_the_memory():
     pong = ale_py.ALEInterface()
     pong.setInt("random_seed", 0)

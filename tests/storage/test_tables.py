@@ -59,6 +59,7 @@ def test_masked_rows_show_nothing_of_cleared_frames(width):
     assert not sample(3)[0].numpy().any()
 
 
+@pytest.mark.slow
 def test_many_fields_come_back_in_a_batch_of_any_size():
     dtypes = [np.float32, np.int64, np.bool_, np.uint8, np.float16]
     items = [

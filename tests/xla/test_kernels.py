@@ -24,6 +24,7 @@ def history(rows):
 
 
 @pytest.mark.skipif(buffers.FOR_ACCELERATOR, reason="Only a CPU gets merged kernels.")
+@pytest.mark.slow
 def test_merged_kernels_draw_what_separate_ones_draw(monkeypatch, retrace):
     rows = kernels.MAX_ROWS
     merged, count = history(rows)

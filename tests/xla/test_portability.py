@@ -87,6 +87,7 @@ def test_variables_can_be_made_and_saved_on_a_gpu(buffer):
 
 
 @pytest.mark.parametrize("device", ["XLA_GPU_JIT", "XLA_TPU_JIT"])
+@pytest.mark.slow
 def test_every_op_has_a_kernel(nodes, device):
     # The first compilation registers XLA's kernels. In tensorflow-tpu it then fails on a CPU.
     with contextlib.suppress(tf.errors.NotFoundError):
@@ -107,6 +108,7 @@ def test_nothing_runs_in_reduced_precision_or_draws_in_its_own_way(nodes):
     assert named == {tf.random.Algorithm.PHILOX.value}
 
 
+@pytest.mark.slow
 def test_the_order_within_a_scatter_does_not_matter(monkeypatch, retrace):
     """A GPU lets any of several rows with one index win. Reversing them stands in for that."""
 
