@@ -28,8 +28,7 @@ def run_in(mode, function):
 
 
 def optimized_hlo(program, *arguments):
-    function = tf.function(program, jit_compile=True, autograph=False)
-    return function.experimental_get_compiler_ir(*arguments)(stage="optimized_hlo")
+    return run_in("xla", program).experimental_get_compiler_ir(*arguments)(stage="optimized_hlo")
 
 
 class InMode:
