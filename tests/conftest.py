@@ -6,6 +6,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import pytest
 import tensorflow as tf
+import tf_keras
 
 from tfper._buffer import adding
 from tfper._xla import programs
@@ -21,6 +22,12 @@ tf.config.set_logical_device_configuration(_cpu, [tf.config.LogicalDeviceConfigu
 def _fresh_global_step():
     """Agents share TensorFlow's global step, which may be left from a test's strategy."""
     tf.compat.v1.get_default_graph().clear_collection(tf.compat.v1.GraphKeys.GLOBAL_STEP)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """Initial weights and unseeded buffers are the same in every run and order of the tests."""
+    tf_keras.utils.set_random_seed(0)
 
 
 @pytest.fixture

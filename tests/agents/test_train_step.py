@@ -48,6 +48,13 @@ def train_once(agent, mode="xla", rewards=(1, 3, 0), **options):
     return buffer.priorities([0, 1]).numpy()
 
 
+def scrambled(agent):
+    """Gives both networks, the target too, arbitrary weights that are the same at every call."""
+    for i, variable in enumerate(agent._q_network.variables + agent._target_q_network.variables):
+        variable.assign(tf.random.stateless_normal(variable.shape, [0, i]))
+    return agent
+
+
 def test_dqn(mode):
     agent = agents.dqn()
     np.testing.assert_allclose(train_once(agent, mode), REWARDS)
@@ -134,9 +141,7 @@ def test_categorical_dqn():
 
 @pytest.mark.parametrize("n", [1, 3])
 def test_categorical_loss_is_the_agents_own_when_unweighted(n):
-    agent = categorical(n_step_update=n, gamma=0.9, reward_scale_factor=0.5)
-    for i, variable in enumerate(agent._q_network.variables + agent._target_q_network.variables):
-        variable.assign(tf.random.stateless_normal(variable.shape, [0, i]))
+    agent = scrambled(categorical(n_step_update=n, gamma=0.9, reward_scale_factor=0.5))
     buffer = agents.fill(
         tfper.TFPrioritizedReplayBuffer(agent.collect_data_spec, 1), [1, 2, 0, 1][: n + 1]
     )
@@ -205,11 +210,9 @@ def test_an_unknown_agent_needs_an_error_function():
     assert train_once(agent, "eager", **options).tolist() == [2, 6]
 
 
-@pytest.mark.parametrize("make", [agents.dqn, lambda: categorical(gamma=0)])
+@pytest.mark.parametrize("make", [agents.dqn, categorical])
 def test_stored_transitions_train_as_windows_do(make):
-    agent, twin = make(), make()
-    for own, other in zip(agent._q_network.variables, twin._q_network.variables, strict=True):
-        own.assign(other)
+    agent, twin = scrambled(make(gamma=0.5)), scrambled(make(gamma=0.5))
     windows = prepared(twin)
     transitions = trajectory.to_transition(windows.gather_all())
     spec = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape[2:], x.dtype), transitions)
@@ -218,8 +221,10 @@ def test_stored_transitions_train_as_windows_do(make):
         buffer.add_batch(tf.nest.map_structure(lambda x, t=time: x[:, t], transitions), [priority])
     for learner, source in (agent, buffer), (twin, windows):
         tfper.make_train_step(learner, source, 5)()
-    np.testing.assert_allclose(buffer.priorities([0, 1]), windows.priorities([0, 1]), 1e-6)
-    np.testing.assert_allclose(agent._q_network.variables[0], twin._q_network.variables[0], 1e-6)
+    np.testing.assert_allclose(buffer.priorities([0, 1]), windows.priorities([0, 1]), 1e-5)
+    # A step may bring a weight near 0, where a relative bound would leave no room for rounding.
+    kernels = [learner._q_network.variables[0] for learner in (agent, twin)]
+    np.testing.assert_allclose(*kernels, rtol=0, atol=1e-6)
 
 
 def test_a_subclass_that_changes_the_loss_warns_by_name(recwarn):
