@@ -221,10 +221,8 @@ def test_stored_transitions_train_as_windows_do(make):
         buffer.add_batch(tf.nest.map_structure(lambda x, t=time: x[:, t], transitions), [priority])
     for learner, source in (agent, buffer), (twin, windows):
         tfper.make_train_step(learner, source, 5)()
-    np.testing.assert_allclose(buffer.priorities([0, 1]), windows.priorities([0, 1]), 1e-5)
-    # A step may bring a weight near 0, where a relative bound would leave no room for rounding.
-    kernels = [learner._q_network.variables[0] for learner in (agent, twin)]
-    np.testing.assert_allclose(*kernels, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(buffer.priorities([0, 1]), windows.priorities([0, 1]), 1e-6)
+    np.testing.assert_allclose(agent._q_network.variables[0], twin._q_network.variables[0], 1e-6)
 
 
 def test_a_subclass_that_changes_the_loss_warns_by_name(recwarn):
