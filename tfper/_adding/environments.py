@@ -118,8 +118,6 @@ class Environments:
             with checks.require(((named >= -1) & (named < count)).all(), self._range_rule()):
                 chosen[named] = True
                 yield tf.constant(chosen[:-1])
-        elif environments is None:
-            yield tf.ones([count], tf.bool)
         else:
             in_range = tf.reduce_all((indices >= -1) & (indices < count))
             with checks.require(in_range, self._range_rule()):

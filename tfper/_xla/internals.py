@@ -122,7 +122,7 @@ class DirectCall:
         self.trace, self._name, self._count = trace, trace.name.decode(), len(trace.outputs)
         results = trace.structured_outputs
         flat = tf.nest.flatten(results)
-        self._is_tensor = tf.is_tensor(results)
+        self._is_tensor, self._has_run = tf.is_tensor(results), False
         self._nones = [i for i, output in enumerate(flat) if output is None]
         self._is_flat = type(results) is list and not any(map(tf.nest.is_nested, results))
 
@@ -131,6 +131,10 @@ class DirectCall:
         if not eager:
             with tf.device(device) if device else contextlib.nullcontext():
                 return self.trace._call_flat(inputs, [])
+        if not self._has_run:  # Compiling here would fragment the heap, and slow every later call.
+            self._has_run = True
+            with context.execution_mode(context.ASYNC):  # It uses another thread, and waits for it.
+                return self(inputs, eager, device)
         # No gradient passes through a program, so an eager call need not be recorded either.
         current = context.context()
         place = current._handle, device or current.device_name

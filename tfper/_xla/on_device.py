@@ -40,11 +40,11 @@ class CompiledOnDevice:
 
     def __call__(self, *arguments: Any) -> Any:
         """Takes tensors, or nests of them."""
-        call = self._call or self._trace(arguments)
+        self._call = self._call or self._trace(arguments)
         for variable, copy in self._copies:
             copy.assign(variable.read_value(), read_value=False)
         inputs = tf.nest.flatten(arguments) if self._has_nests else [*arguments]
-        results = call(inputs + self._captures, tf.executing_eagerly(), self._device)
+        results = self._call(inputs + self._captures, tf.executing_eagerly(), self._device)
         for variable, copy in self._assigned:
             if self._counter and variable is self._counter[0]:
                 with tf.device(variable.device):
@@ -69,8 +69,7 @@ class CompiledOnDevice:
             used = {id(x): variables[id(x)] for x in trace.captured_inputs if id(x) in variables}
             local = {i: self._local_handle(x, i in assigned) for i, x in used.items()}
         self._captures = [local.get(id(x), x) for x in trace.captured_inputs]
-        self._call = internals.DirectCall(trace)
-        return self._call
+        return internals.DirectCall(trace)
 
     def _local_handle(self, variable: tf.Variable, is_assigned: bool) -> tf.Tensor:
         """Returns the handle of the variable, or of a copy if it lies on another device."""
