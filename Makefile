@@ -75,7 +75,7 @@ soak: $(MAIN)/ready .venvs/peers/ready
 bench: $(MAIN)/with-cpprb .venvs/reverb/ready .venvs/peers/ready
 	$(MAIN)/bin/python -m benchmarks.speed --new $(MAIN)/bin/python \
 		--old .venvs/reverb/bin/python --peers .venvs/peers/bin/python $(ARGS)
-	.venvs/reverb/bin/python -m benchmarks.actors
+	$(MAIN)/bin/python -m benchmarks.actors --new $(MAIN)/bin/python --old .venvs/reverb/bin/python
 	$(MAIN)/bin/python -m benchmarks.footprint
 	.venvs/reverb/bin/python -m benchmarks.footprint
 

@@ -1,6 +1,6 @@
 """Speed and endurance, measured beside peers.
 
 `workload` says what is added and drawn, in NumPy. `frames`, `cycle` and `loops` do that work in
-TensorFlow, and `jax_peers` in JAX. `speed`, `versions` and `compare` time contenders, which the
-`with_*` modules and `from_python` define and `protocol` reaches.
+TensorFlow, and `jax_peers` in JAX. `speed`, `actors`, `versions` and `compare` time contenders,
+which the `with_*` modules and `from_python` define and `protocol` reaches.
 """

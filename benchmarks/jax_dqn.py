@@ -7,6 +7,7 @@ that starts on the frame of a reset counts for nothing.
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -121,7 +122,8 @@ def from_python(case: Case, updates: int) -> Timer:
         state, chosen = call(updates, state, np.concatenate(parts, dtype=np.float32))
         observation, action, resets = following, np.asarray(chosen), terminated | truncated
 
-    protocol.repeat(lambda: iteration(0))(DQN_WARM_UP)
+    with ThreadPoolExecutor(1) as other_thread:  # Compiling there is faster later, as for tfper.
+        list(other_thread.map(iteration, [0] * DQN_WARM_UP + [updates]))
     return protocol.repeat(lambda: iteration(updates))
 
 

@@ -16,8 +16,6 @@ import numpy as np
 
 from benchmarks.workload import Case
 
-_SECONDS = 0.25
-
 BYTES_HELD: dict[str, int] = {}
 """The size of the buffer that was last built for transitions, which the work "memory" asks for."""
 
@@ -73,8 +71,11 @@ def interleaved(requests: Sequence[tuple[subprocess.Popen, Case]], rounds: int) 
     return in_rounds([functools.partial(ask, *request) for request in requests], rounds)
 
 
-def serve(build: Callable[[Case], Timer]) -> None:
-    """Answers requests until the input ends. A case is built and warmed up when first asked for."""
+def serve(build: Callable[[Case], Timer], duration: float = 0.25) -> None:
+    """Answers requests until the input ends, each by timing for about `duration` seconds.
+
+    A case is built and warmed up when first asked for.
+    """
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not be taken for an answer.
     ready: dict[Case, tuple[Timer, int]] = {}
@@ -86,8 +87,8 @@ def serve(build: Callable[[Case], Timer]) -> None:
         if case not in ready:
             timer, turns = build(case), 1
             timer(2)
-            while (seconds := timer(turns)) < _SECONDS / 4:
+            while (seconds := timer(turns)) < duration / 4:
                 turns *= 2
-            ready[case] = timer, max(round(turns * _SECONDS / seconds), 1)
+            ready[case] = timer, max(round(turns * duration / seconds), 1)
         timer, turns = ready[case]
         print(timer(turns) / turns * 1e6, file=answers, flush=True)
