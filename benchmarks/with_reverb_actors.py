@@ -1,5 +1,8 @@
 """Reverb's side of `actors`. Its server runs in the learner's process, on loopback."""
 
+import os
+import sys
+
 import numpy as np
 import reverb
 import tensorflow as tf
@@ -11,6 +14,9 @@ from benchmarks.workload import Case
 
 def write(port: int, length: int) -> None:
     """Sends a step as one vector, in chunks of `length`. Both make Reverb faster."""
+    # Reverb logs a warning every ten steps that wait for their chunk. Python's errors still show.
+    sys.stderr = os.fdopen(os.dup(2), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     writer = reverb.Client(f"127.0.0.1:{port}").trajectory_writer(length + 2)
     writer.configure((), num_keep_alive_refs=length + 2, max_chunk_length=length)
     steps = np.column_stack([*VECTORS.values()]).astype(np.float32)
