@@ -6,6 +6,7 @@ is the microseconds that one turn took.
 """
 
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -78,17 +79,20 @@ def serve(build: Callable[[Case], Timer], duration: float = 0.25) -> None:
     """
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must not be taken for an answer.
-    ready: dict[Case, tuple[Timer, int]] = {}
+
+    @functools.lru_cache(maxsize=3)  # No row has more cases, and all rows' would not fit in memory.
+    def prepare(case: Case) -> tuple[Timer, int]:
+        gc.collect()
+        timer, turns = build(case), 1
+        timer(2)
+        while (seconds := timer(turns)) < duration / 4:
+            turns *= 2
+        return timer, max(round(turns * duration / seconds), 1)
+
     for line in sys.stdin:
         case = Case.parse(line)
         if case.work.endswith("memory"):
             print(BYTES_HELD[case.work] / 1e6, file=answers, flush=True)
             continue
-        if case not in ready:
-            timer, turns = build(case), 1
-            timer(2)
-            while (seconds := timer(turns)) < duration / 4:
-                turns *= 2
-            ready[case] = timer, max(round(turns * duration / seconds), 1)
-        timer, turns = ready[case]
+        timer, turns = prepare(case)
         print(timer(turns) / turns * 1e6, file=answers, flush=True)

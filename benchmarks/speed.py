@@ -209,14 +209,15 @@ def main(rounds: int, only: str, **interpreters: str) -> None:
         (with_floor, {label: (case, with_floor) for label, case in AS_RECORDED.items()}),
         (EVERYONE, OPERATIONS),
     ]
-    with Bench(interpreters, rounds) as bench:
-        for columns, table in tables:
-            if rows := [label for label in chosen if label in table]:
-                row("µs", *columns, "Fastest peer / 2.22", "/ 2.15", heading=True)
+    for columns, table in tables:
+        if rows := [label for label in chosen if label in table]:
+            row("µs", *columns, "Fastest peer / 2.22", "/ 2.15", heading=True)
+        with Bench(interpreters, rounds) as bench:  # New processes free the last table's buffers.
             for label in rows:
                 beside_peers(bench, label, *table[label], columns)
-        if pairs := [label for label in chosen if label in PAIRS]:
-            row("µs / µs", "TF 2.22", "Ratio", "TF 2.15", "Ratio", heading=True)
+    if pairs := [label for label in chosen if label in PAIRS]:
+        row("µs / µs", "TF 2.22", "Ratio", "TF 2.15", "Ratio", heading=True)
+    with Bench(interpreters, rounds) as bench:
         for label in pairs:
             side_by_side(bench, label, PAIRS[label])
 
@@ -226,7 +227,7 @@ if __name__ == "__main__":
     parser.add_argument("--new", required=True, help="a Python with TensorFlow 2.22")
     parser.add_argument("--old", required=True, help="a Python with TensorFlow 2.15 and Reverb")
     parser.add_argument("--peers", required=True, help="a Python with flashbax and cpprb")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument(
         "--only", default="", metavar="REGEX", help="only the rows whose label matches"
     )
