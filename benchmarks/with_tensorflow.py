@@ -1,5 +1,6 @@
 """The contenders that run in TensorFlow: tfper, a cumsum, and the uniform buffer."""
 
+import collections
 import functools
 import os
 import pathlib
@@ -134,12 +135,15 @@ def cumsum(case: Case) -> Timer:
 def uniform(case: Case) -> Timer:
     """Adds and draws in one `tf.function`, without priorities. It does not compile under XLA."""
     length, turn = case.capacity // ENVIRONMENTS, tf.constant(0)
-    buffer = tf_uniform_replay_buffer.TFUniformReplayBuffer(spec_of(case), ENVIRONMENTS, length)
+    # On TensorFlow 2.15 this buffer fails on a dict, with a recent typing_extensions.
+    frame: Any = collections.namedtuple("frame", spec_of(case))  # type: ignore[misc]
+    spec = frame(**spec_of(case))
+    buffer = tf_uniform_replay_buffer.TFUniformReplayBuffer(spec, ENVIRONMENTS, length)
     buffer._last_id.assign(length)  # Its tables are written at construction, so it is as if full.
 
     @tf.function(autograph=False)
     def call(turn: tf.Tensor) -> Any:
-        buffer.add_batch(step_of(case, turn))
+        buffer.add_batch(frame(**step_of(case, turn)))
         return buffer.get_next(case.batch, 2)
 
     return protocol.repeat(lambda: call(turn))
