@@ -13,6 +13,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
+from tests.support.fresh_workers import FreshWorkerScheduling
 from tfper._adding import adder
 from tfper._xla import programs
 
@@ -45,6 +46,11 @@ def pytest_sessionfinish(session):
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node):
     _programs["traced"] += getattr(node, "workeroutput", {}).get("programs", 0)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    return FreshWorkerScheduling(config, log)
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
-import mmap
 import os
 import pathlib
 import socket
 import subprocess
 import sys
+
+import psutil
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -55,6 +56,6 @@ def python(*arguments, **keywords):
     return finish(start_python(*arguments, **keywords))
 
 
-def resident_bytes():
-    """Those of this process, on Linux."""
-    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+def resident_bytes(pid=None):
+    """Those of a process, by default this one."""
+    return psutil.Process(pid).memory_info().rss
