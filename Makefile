@@ -21,17 +21,13 @@ demo: $(MAIN)/ready
 	$(MAIN)/bin/python examples/dqn_xla.py $(ARGS)
 
 test: $(MAIN)/ready
-	$(MAIN)/bin/python -m pytest -q -n auto --dist loadfile -m "not slow" $(ARGS)
+	$(MAIN)/bin/python -m pytest -q -n auto -m "not slow" $(ARGS)
 
-SLOW = $(MAIN)/bin/python -m pytest -q -n auto -m slow
-PARTS = agents buffer episodes examples sources xla
 test-slow: $(MAIN)/with-ray
-	$(SLOW) --first-cases --dist loadfile $(ARGS)
+	$(MAIN)/bin/python -m pytest -q -n auto -m slow --first-cases $(ARGS)
 
-# XLA never frees a compiled program, so they run in parts that fit into memory.
-test-all: test $(MAIN)/with-ray
-	for part in $(PARTS); do $(SLOW) tests/$$part || exit; done
-	$(SLOW) $(addprefix --ignore=tests/,$(PARTS))
+test-all: $(MAIN)/with-ray
+	$(MAIN)/bin/python -m pytest -q -n auto $(ARGS)
 
 lint: .venvs/lint/ready
 	.venvs/lint/bin/ruff check .
@@ -72,9 +68,10 @@ soak: $(MAIN)/ready .venvs/peers/ready
 	$(MAIN)/bin/python -m benchmarks.soak tfper
 	.venvs/peers/bin/python -m benchmarks.soak flashbax
 
-bench: $(MAIN)/with-cpprb .venvs/reverb/ready .venvs/peers/ready
+bench: $(MAIN)/with-cpprb .venvs/reverb/ready .venvs/peers/ready .venvs/sb3/ready
 	$(MAIN)/bin/python -m benchmarks.speed --new $(MAIN)/bin/python \
-		--old .venvs/reverb/bin/python --peers .venvs/peers/bin/python $(ARGS)
+		--old .venvs/reverb/bin/python --peers .venvs/peers/bin/python --sb3 .venvs/sb3/bin/python $(ARGS)
+	$(MAIN)/bin/python -m benchmarks.with_networks sac
 	$(MAIN)/bin/python -m benchmarks.actors --new $(MAIN)/bin/python --old .venvs/reverb/bin/python
 	$(MAIN)/bin/python -m benchmarks.footprint
 	.venvs/reverb/bin/python -m benchmarks.footprint
@@ -110,6 +107,12 @@ $(MAIN)/with-%: $(MAIN)/ready
 	$(PYTHON_311) -m venv $(@D)
 	$(INSTALL) ".[agents,examples]" "tensorflow==2.15.*" "tf-keras==2.15.*" cpprb dm-reverb
 	$(INSTALL) --no-deps tf-agents
+	touch $@
+
+# PyPI's build of PyTorch would bring gigabytes of CUDA.
+.venvs/sb3/ready: constraints.txt
+	micromamba create --quiet --yes -p $(abspath $(@D)) -c conda-forge python=3.12 pip pytorch-cpu=2.13
+	$(INSTALL) stable-baselines3
 	touch $@
 
 PACKAGES_docs := mkdocs mkdocstrings-python

@@ -36,7 +36,7 @@ def repeat(turn: Callable[[], object]) -> Timer:
     return run
 
 
-def start(python: str, module: str, checkout: str = ".") -> subprocess.Popen:
+def start(python: str, module: str, checkout: str = ".", **environment: str) -> subprocess.Popen:
     """Starts a contender, which takes its code from `checkout`."""
     return subprocess.Popen(
         [python, "-m", f"benchmarks.{module}"],
@@ -44,7 +44,7 @@ def start(python: str, module: str, checkout: str = ".") -> subprocess.Popen:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONWARNINGS": "ignore"},
+        env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONWARNINGS": "ignore", **environment},
     )
 
 

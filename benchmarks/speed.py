@@ -1,6 +1,6 @@
 """Times tfper beside its peers, and prints the tables of docs/performance.md.
 
-python -m benchmarks.speed --new PYTHON --old PYTHON --peers PYTHON [--only=REGEX]
+python -m benchmarks.speed --new PYTHON --old PYTHON --peers PYTHON --sb3 PYTHON [--only=REGEX]
 
 Each contender has a process of its own, and one runs at a time. A round times every contender of
 a row once, so that a slow spell hits them alike. A ratio is that of the medians.
@@ -16,21 +16,24 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchmarks import protocol
-from benchmarks.workload import AS_RECORDED, BATCHES, Case
+from benchmarks.workload import AS_RECORDED, BATCHES, NETWORK_NAMES, Case
 
-NEW, OLD = "tfper, TF 2.22", "tfper, TF 2.15"
+NEW, OLD, SB3 = "tfper, TF 2.22", "tfper, TF 2.15", "Stable-Baselines3"
 # The interpreter, the module, and how the work is named there.
 CONTENDERS = {
     NEW: ("new", "with_tensorflow", "{}"),
     OLD: ("old", "with_tensorflow", "{}"),
     "flashbax": ("peers", "with_peers", "flashbax:{}"),
     "cpprb": ("peers", "with_peers", "cpprb:{}"),
+    SB3: ("sb3", "with_sb3", "{}"),
     "Reverb": ("old", "with_reverb", "{}"),
     "cumsum": ("new", "with_tensorflow", "cumsum"),
     "floor": ("new", "with_tensorflow", "floor"),
 }
-EVERYONE = list(CONTENDERS)[:-1]
 LIBRARIES = [NEW, OLD, "flashbax", "cpprb"]
+EVERYONE = [*LIBRARIES, "Reverb", "cumsum"]
+KEEPING_HEAP = {"MALLOC_TOP_PAD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+"""Gives the peers the settings of glibc that tfper makes for a large network."""
 IMAGES = Case("cycle", "image", 15)
 
 # The tables, each by the labels of its rows.
@@ -38,6 +41,24 @@ ITERATIONS = {
     "DQN on Gymnasium, one update a step": Case("dqn_from_python", batch=64),
     "DQN on Gymnasium, eight updates a step": Case("dqn_eight_updates", batch=64),
     "DQN in one compiled loop": Case("dqn_compiled", batch=64),
+}
+REAL_ITERATIONS = {
+    "Nature's DQN, B=32": Case("iteration", "nature"),
+    "Nature's DQN, four updates a step": Case("four_updates", "nature"),
+    "SAC, B=256": Case("iteration", "sac"),
+}
+NETWORKS = {
+    **{
+        f"Plain step / README's loop: {name}": (Case("plain_step", name), Case("iteration", name))
+        for name in NETWORK_NAMES
+    },
+    **{
+        f"Own compiled loop / README's loop: {name}": (
+            Case("own_compiled_loop", name),
+            Case("iteration", name),
+        )
+        for name in ("nature", "max_pooling")
+    },
 }
 OPERATIONS = {
     **{f"Cycle, B={batch}": (Case("cycle", batch=batch), EVERYONE) for batch in BATCHES},
@@ -158,7 +179,8 @@ class Bench(contextlib.ExitStack):
     def request(self, contender: str, case: Case) -> tuple[subprocess.Popen, Case]:
         python, module, work = CONTENDERS[contender]
         if (python, module) not in self._processes:
-            process = protocol.start(self._interpreters[python], module)
+            environment = KEEPING_HEAP if python in ("peers", "sb3") else {}
+            process = protocol.start(self._interpreters[python], module, **environment)
             self._processes[python, module] = self.enter_context(process)
         return self._processes[python, module], case._replace(work=work.format(case.work))
 
@@ -189,6 +211,13 @@ def beside_peers(
     row(label, *[cells.get(name, "") for name in columns], *ratios)
 
 
+def beside_trainers(bench: Bench, label: str, case: Case) -> None:
+    """Prints a row with the times of whole iterations, and the lead of 2.22 over each peer."""
+    times = bench.time([(name, case) for name in (NEW, OLD, "flashbax", SB3)])
+    leads = np.median(times[2:], 1) / np.median(times[0])
+    row(label, *map(spread, times), *[f"{lead:.2f}" for lead in leads])
+
+
 def side_by_side(bench: Bench, label: str, cases: tuple[Case, Case]) -> None:
     """Prints a row with the times of two cases and their ratio, on each version of TensorFlow."""
     cells = []
@@ -200,7 +229,7 @@ def side_by_side(bench: Bench, label: str, cases: tuple[Case, Case]) -> None:
 
 
 def main(rounds: int, only: str, **interpreters: str) -> None:
-    labels = [*ITERATIONS, *AS_RECORDED, *OPERATIONS, *PAIRS]
+    labels = [*ITERATIONS, *AS_RECORDED, *OPERATIONS, *REAL_ITERATIONS, *PAIRS, *NETWORKS]
     if not (chosen := [label for label in labels if re.search(only, label)]):
         sys.exit("\n  ".join([f"No label matches {only!r}. They are:", *labels]))
     with_jax, with_floor = [NEW, OLD, "flashbax"], [*LIBRARIES, "floor"]
@@ -215,11 +244,19 @@ def main(rounds: int, only: str, **interpreters: str) -> None:
         with Bench(interpreters, rounds) as bench:  # New processes free the last table's buffers.
             for label in rows:
                 beside_peers(bench, label, *table[label], columns)
-    if pairs := [label for label in chosen if label in PAIRS]:
-        row("µs / µs", "TF 2.22", "Ratio", "TF 2.15", "Ratio", heading=True)
+
+    if rows := [label for label in chosen if label in REAL_ITERATIONS]:
+        row("µs", NEW, OLD, "JAX", SB3, "JAX / 2.22", f"{SB3} / 2.22", heading=True)
     with Bench(interpreters, rounds) as bench:
-        for label in pairs:
-            side_by_side(bench, label, PAIRS[label])
+        for label in rows:
+            beside_trainers(bench, label, REAL_ITERATIONS[label])
+
+    for pairs in PAIRS, NETWORKS:
+        if rows := [label for label in chosen if label in pairs]:
+            row("µs / µs", "TF 2.22", "Ratio", "TF 2.15", "Ratio", heading=True)
+        with Bench(interpreters, rounds) as bench:
+            for label in rows:
+                side_by_side(bench, label, pairs[label])
 
 
 if __name__ == "__main__":
@@ -227,6 +264,7 @@ if __name__ == "__main__":
     parser.add_argument("--new", required=True, help="a Python with TensorFlow 2.22")
     parser.add_argument("--old", required=True, help="a Python with TensorFlow 2.15 and Reverb")
     parser.add_argument("--peers", required=True, help="a Python with flashbax and cpprb")
+    parser.add_argument("--sb3", required=True, help="a Python with Stable-Baselines3")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument(
         "--only", default="", metavar="REGEX", help="only the rows whose label matches"

@@ -8,7 +8,7 @@ import cpprb
 import jax
 import numpy as np
 
-from benchmarks import jax_dqn, jax_peers, protocol
+from benchmarks import jax_dqn, jax_networks, jax_peers, protocol
 from benchmarks.protocol import Timer
 from benchmarks.workload import ALPHA, BETA, ENVIRONMENTS, GAMMA, Case
 
@@ -96,6 +96,8 @@ def build(case: Case) -> Timer:
         return jax_peers.flashbax_transitions(case, jax.default_backend())
     if work in jax_dqn.WORK:
         return jax_dqn.WORK[work](case)
+    if work in jax_networks.WORK:
+        return jax_networks.WORK[work](case)
     if work == "bulk":
         buffer, data = plain_cpprb(case), case.data_set()
         return protocol.repeat(lambda: buffer.add(**data))

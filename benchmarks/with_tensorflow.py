@@ -14,7 +14,7 @@ import tensorflow as tf
 from tf_agents.replay_buffers import tf_uniform_replay_buffer
 
 import tfper
-from benchmarks import from_python, protocol, with_dqn, with_keys, with_transitions
+from benchmarks import from_python, protocol, with_dqn, with_keys, with_networks, with_transitions
 from benchmarks.cycle import cycle, errors_of
 from benchmarks.frames import spec_of, step_of
 from benchmarks.loops import Turn, compiled_loop
@@ -152,6 +152,7 @@ def uniform(case: Case) -> Timer:
 OTHERS = {
     **{build.__name__: build for build in (bulk, cumsum, uniform, *from_python.WORK)},
     **with_dqn.WORK,
+    **with_networks.WORK,
     **with_transitions.WORK,
     **with_keys.WORK,
 }

@@ -10,6 +10,19 @@ ENVIRONMENTS, ALPHA, BETA = 8, 0.6, 0.4
 EPISODE_LENGTH, GAMMA = 128, 0.99
 BATCHES = (32, 256, 4096)
 DQN_FRAMES, DQN_WARM_UP = 100_000, 200
+NETWORK_FRAMES, NETWORK_WARM_UP = 2**14, 512
+ATARI_TARGET_PERIOD, SAC_TAU = 1000, 0.005
+NETWORK_NAMES = (
+    *("nature", "sac", "two_layers", "minatar", "max_pooling"),
+    *("impala", "layer_norm", "batch_norm", "c51", "lstm_cell"),
+    *("lstm_layer", "attention", "embedding", "bfloat16", "double_nature"),
+    *("efficient_rainbow", "average_pooling", "group_norm", "separable", "dilated"),
+    *("conv_1d", "conv_3d", "board", "gru_cell", "gru_layer"),
+    *("dropout", "residual", "td3", "ddpg", "sac_on_images"),
+    *("dueling", "nature_rmsprop", "transposed", "upsampling", "grouped", "large_lstm_cell"),
+    *("large_embedding", "wide_sac"),
+)
+"""Those of `networks.TASKS`, which needs TensorFlow."""
 
 OBSERVATIONS: dict[str, np.ndarray] = {
     "vector": np.ones(16, np.float32),

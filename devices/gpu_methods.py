@@ -21,7 +21,7 @@ import tensorflow as tf
 import tfper
 from benchmarks.frames import EPISODE
 from devices.programs import AWKWARD
-from tfper._xla.on_device import CompiledOnDevice
+from tfper._stages.devices import DeviceFunction
 
 SPEC = {
     **EPISODE,
@@ -144,7 +144,7 @@ def too_large() -> None:
 def int32_variable() -> None:
     counter = tf.Variable(0)
     try:
-        CompiledOnDevice(counter.read_value, tf.Variable(0.0).device)()
+        DeviceFunction(lambda: [counter.read_value()], [], tf.Variable(0.0).device, xla=True)
     except TypeError as error:
         if "int64" not in str(error):
             raise

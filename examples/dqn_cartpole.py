@@ -37,7 +37,7 @@ def main(_: list[str]) -> None:
         agent.collect_data_spec, env.batch_size, 100_000, windows="transitions"
     )
     # tfper: in place of a dataset and agent.train.
-    train_step = tfper.make_train_step(agent, buffer, BATCH_SIZE.value, jit_compile=True)
+    train_step = tfper.make_train_step(agent, buffer, BATCH_SIZE.value, jit_compile="auto")
 
     driver = dynamic_step_driver.DynamicStepDriver(env, agent.collect_policy, [buffer.add_batch])
     collect_step = common.function(driver.run)

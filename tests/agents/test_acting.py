@@ -87,14 +87,16 @@ def test_many_batch_sizes_need_few_programs():
     for rows in range(1, 101):
         wanted = np.arange(rows) % 3 % 2
         assert act(np.eye(2)[wanted]).tolist() == wanted.tolist()
-    assert len(act._programs) == 16
+    assert len(act._stages) == 16
 
 
 @pytest.mark.parametrize("buffer_on", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_it_trains_and_then_acts_with_the_new_weights(buffer_on):
     """Both actions are worth 0 at first, and the first is chosen until it has been punished."""
     agent = agents.dqn(gamma=0)
-    buffer = tfper.TFPrioritizedReplayBuffer(agent.collect_data_spec, 1, 8, f"CPU:{buffer_on}")
+    buffer = tfper.TFPrioritizedReplayBuffer(
+        agent.collect_data_spec, 1, 8, device=f"CPU:{buffer_on}"
+    )
     train = tfper.make_train_step(agent, buffer, 4, gradient_steps=2, min_frames=3)
     act = tfper.make_act(agent.policy, train=train)
     assert act.loss_info is None
@@ -110,3 +112,32 @@ def test_it_trains_and_then_acts_with_the_new_weights(buffer_on):
         act([1, 0])
     with pytest.raises(TypeError, match="train must be what make_train_step returned"):
         tfper.make_act(agent.policy, tf.function(train))
+
+
+def test_only_every_third_call_trains():
+    agent = agents.dqn()
+    train = tfper.make_train_step(agent, agents.prepared(agent), 4, gradient_steps=2)
+    act, steps = tfper.make_act(agent.policy, train, train_every=3), []
+    for _ in range(7):
+        act([1, 0])
+        steps.append(int(agent.train_step_counter))
+        assert (act.loss_info is None) == (steps[-1] == 0)
+    assert steps == [0, 0, 2, 2, 2, 4, 4]
+    for arguments, words in ([train, 0], "at least 1"), ([None, 2], "needs a step"):
+        with pytest.raises(ValueError, match=f"train_every .*{words}"):
+            tfper.make_act(agent.policy, arguments[0], train_every=arguments[1])
+
+
+def test_a_state_stays_whole_between_calls_that_train_and_calls_that_do_not():
+    """The cell sums what it has seen, and the step is too small to change an action."""
+    cell = tf_keras.layers.SimpleRNNCell(
+        2, None, kernel_initializer="identity", recurrent_initializer="identity", trainable=False
+    )
+    unroll = agents.dynamic_unroll_layer.DynamicUnroll(cell)
+    agent = agents.dqn(layers=[unroll], optimizer=lambda: tf_keras.optimizers.SGD(1e-9))
+    agent._q_network.trainable_variables[0].assign(np.eye(2))
+    train = tfper.make_train_step(agent, agents.prepared(agent), 4, num_steps=2)
+    act = tfper.make_act(agent.policy, train, train_every=2)
+    seen = [[0, 3.5]] + [[1, 0]] * 4
+    assert [act(x, is_first=time == 0) for time, x in enumerate(seen)] == [1, 1, 1, 1, 0]
+    assert agent.train_step_counter == 2

@@ -11,8 +11,8 @@ from tf_agents.agents.td3 import td3_agent
 
 import tfper
 from tests.support import agents, buffers
+from tfper._stages.devices import DeviceFunction
 from tfper._xla import tuning
-from tfper._xla.on_device import CompiledOnDevice
 
 
 def prepared(agent_on=0, buffer_on=0, counter_on=0, make=agents.dqn):
@@ -78,12 +78,13 @@ def test_a_variable_on_another_device_is_copied_back_only_if_assigned():
         total, amount = tf.Variable(1.0), tf.Variable(2.0)
 
     def add():
-        return total.assign_add(amount)
+        return [total.assign_add(amount)]
 
-    call = CompiledOnDevice(add, total.device.replace("CPU:0", "CPU:1"))
-    assert call() == 3 and total == 3
+    call = DeviceFunction(add, [], total.device.replace("CPU:0", "CPU:1"), xla=True)
+    assert call([]) == [3] and total == 3
     amount.assign(5)
-    assert call() == 8 and total == 8 and len(call._assigned) == 1
+    assert call([]) == [8] and total == 8
+    assert sorted(copy.is_assigned for copy in call._copies) == [False, True]
 
 
 @pytest.mark.slow
@@ -123,9 +124,10 @@ def test_a_loss_that_is_not_finite_raises_at_once_or_on_an_accelerator_soon(
     )
     step = buffers.run_in(caller, tfper.make_train_step(agent, buffer, 5, jit_compile=True))
     with pytest.raises(tf.errors.InvalidArgumentError, match="Loss is inf or nan"):
-        for _ in range(200):
+        for made in range(1, 200):  # noqa: B007
             step()
-    assert agent.train_step_counter == calls
+    assert made == calls and agent.train_step_counter == 0
+    assert not agent._q_network.variables[0].numpy().any()
 
 
 def test_under_xla_the_stats_show_such_a_loss_whatever_error_fn_says():

@@ -66,6 +66,17 @@ def test_longer_transitions_and_other_observations_are_refused():
         tfper.relabel(buffer, batch, [0, 1], distance, seed=3)
 
 
+def test_longer_transitions_are_refused_while_a_graph_is_traced():
+    buffer = filled()
+
+    def relabelled():
+        batch, info = buffer.sample_transitions(4, 3, gamma=0.5)
+        return tfper.relabel(buffer, batch, info.keys, distance)
+
+    with pytest.raises(ValueError, match="n_step=1"):
+        run_in("xla", relabelled)()
+
+
 def test_a_row_that_reaches_its_new_goal_becomes_a_terminal():
     buffer, keys = filled(), np.tile([0, 3, 7, 8], 1024)
     batch, _ = buffer.read_transitions(keys, gamma=0.5)

@@ -48,11 +48,10 @@ def test_the_recurrent_dqn_trains_and_scores(tmp_path):
     assert float(re.search(r"over 20 episodes: (\S+)", output)[1]) > 7
 
 
-@needs_keras_3
 def test_atari_trains_on_pong_in_a_quarter_of_the_memory(tmp_path):
-    flags = "--steps=3", "--warm_up=20", "--capacity=1000", "--batch_size=4"
+    flags = "--steps=40", "--round=40", "--warm_up=20", "--capacity=1000", "--batch_size=4"
     output = processes.finish(start(tmp_path, "dqn_atari", *flags))
-    loss = re.search(r"Step 3: loss ([\d.]+), [89]\d frames in 7 MB", output)
+    loss = re.search(r"Step 40: .* loss ([\d.]+), 1\d\d frames in 7 MB", output)
     assert loss and float(loss[1]) > 0, output
 
 

@@ -13,9 +13,9 @@ from tfper._buffer.methods import SamplerMethods
 from tfper._inputs import Options, checks
 from tfper._inputs.fields import Fields, name_of, walk
 from tfper._sampling.draws import SampleInfo
+from tfper._shard import transitions
 from tfper._shard.keys import is_boundary
 from tfper._shard.transitions import Transitions
-from tfper._xla import seeding
 
 Transform = Callable[[Any, Any, SampleInfo], Any]
 
@@ -30,9 +30,6 @@ class Batch(NamedTuple):
 class Batches:
     """Draws from one buffer for one agent. The constructor raises if the two do not fit."""
 
-    random: seeding.RandomStream | None = None
-    """Gives the transform its random numbers under XLA."""
-
     def __init__(
         self, agent: Any, buffer: SamplerMethods, size: int, num_steps: Any, transform: Any
     ) -> None:
@@ -42,6 +39,7 @@ class Batches:
         self.buffer, self._agent, self._size, options = buffer, agent, size, buffer._options
         self._draws_transitions = self.gives_transitions = options.windows == "transitions"
         self._transform, self.dicts, self._fields = transform, None, None
+        self.has_transform = transform is not None
         if self._draws_transitions:
             _require_n_step_agent(agent)
         names = getattr(options.fields.spec(), "_fields", ())
@@ -57,19 +55,26 @@ class Batches:
         num_steps = None if self._draws_transitions else self.num_steps
         return self.buffer.can_sample(num_steps, min_frames=min_frames)
 
-    def draw(self) -> tuple[Batch, tf.Tensor]:
-        """Returns a batch, and its keys."""
-        buffer, size, gamma = self.buffer, self._size, getattr(self._agent, "_gamma", None)
-        batch: Any
-        if self._draws_transitions:
-            n_step = (self.num_steps or 1) - 1
-            batch, info = buffer.sample_transitions(size, n_step, gamma=gamma, fields=self._fields)
-        else:
-            batch, info = buffer.sample(size, self.num_steps, fields=self._fields)
+    def sample(self) -> tuple[Any, SampleInfo]:
+        """Returns windows or transitions, as the buffer gives them."""
+        buffer, size = self.buffer, self._size
+        if not self._draws_transitions:
+            return buffer.sample(size, self.num_steps, fields=self._fields)
+        gamma = self._agent._gamma
+        return buffer.sample_transitions(size, self._n_step, gamma=gamma, fields=self._fields)
+
+    @property
+    def _n_step(self) -> int:
+        return (self.num_steps or 1) - 1
+
+    def prepare(self, batch: Any, info: SampleInfo) -> Batch:
+        """Transforms what `sample` has returned, and gives it the form that the agent takes."""
+        buffer, gamma = self.buffer, getattr(self._agent, "_gamma", None)
         if self._transform:
-            with seeding.seeded(self.random):
-                own = tf.nest.map_structure(lambda x: x, batch)  # It may change its dicts.
-                batch = _like(batch, self._transform(buffer, own, info))
+            own = tf.nest.map_structure(lambda x: x, batch)  # It may change its dicts.
+            if self._draws_transitions:
+                transitions.note_n_step(own, self._n_step)
+            batch = _like(batch, self._transform(buffer, own, info))
         if self._draws_transitions:
             batch = self._as_transition(batch)
         elif self.dicts:
@@ -78,7 +83,7 @@ class Batches:
             batch = self.dicts.as_trajectory(batch, boundaries)
         batch, kept = self._mask(batch, info.ids)
         batch = experiences.as_transition(batch, gamma) if self.gives_transitions else batch
-        return Batch(batch, info.weights * kept, kept), info.keys
+        return Batch(batch, info.weights * kept, kept)
 
     def _as_transition(self, batch: Transitions) -> trajectory.Transition:
         """Returns what `to_n_step_transition` would make of the same steps."""

@@ -10,11 +10,11 @@ from tf_agents.agents.td3 import td3_agent
 from tf_agents.train import learner
 
 from tfper._agents import batches, trainers
-from tfper._agents.compiled_step import CompiledStep
-from tfper._agents.step import ErrorFn
+from tfper._agents.learning import ErrorFn
 from tfper._agents.train_step import make_train_step
 from tfper._buffer.methods import SamplerMethods
-from tfper._inputs import checks
+from tfper._stages import runner
+from tfper._stages.stage import JitCompile
 
 
 @gin.configurable
@@ -36,7 +36,7 @@ class PrioritizedLearner(learner.Learner):
         num_steps: int | None = None,
         error_fn: ErrorFn | None = None,
         transform: batches.Transform | None = None,
-        jit_compile: bool = False,
+        jit_compile: JitCompile | None = None,
         **learner_arguments: Any,
     ) -> None:
         """Takes the arguments of `make_train_step`, and by keyword the others of `Learner`."""
@@ -48,10 +48,15 @@ class PrioritizedLearner(learner.Learner):
                 "A Learner needs an int64 step counter, as train_step and as the agent's "
                 "train_step_counter. Make it with train_utils.create_train_step()."
             )
-        options: Any = {"num_steps": num_steps, "error_fn": error_fn, "transform": transform}
-        step: Any = make_train_step(agent, buffer, sample_batch_size, **options)
-        is_compiled = checks.choice("jit_compile", jit_compile, (True, False))
-        self._plain_step, self._step = step, CompiledStep(step) if is_compiled else step
+        self._step = make_train_step(
+            agent,
+            buffer,
+            sample_batch_size,
+            num_steps=num_steps,
+            error_fn=error_fn,
+            transform=transform,
+            jit_compile=jit_compile,
+        )
         self._experience_iterator = None
         super().__init__(root_dir, train_step, agent, **learner_arguments)
 
@@ -87,6 +92,6 @@ class PrioritizedLearner(learner.Learner):
         return self.strategy.run(self._weighted_loss)
 
     def _weighted_loss(self) -> tf_agent.LossInfo:
-        joined = batches.join([part.draw()[0] for part in self._plain_step.parts])
-        with self._plain_step.fit_for_xla():
-            return trainers.weighted_loss(self._agent, *joined)
+        drawn = [part.prepare(*part.sample()) for part in self._step.parts]
+        with runner.without_summaries_under_xla():
+            return trainers.weighted_loss(self._agent, *batches.join(drawn))

@@ -1,20 +1,23 @@
 """`make_train_step`: checks that an agent can be trained as asked, and builds its step."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 from tf_agents.agents import tf_agent
 from tf_agents.agents.td3 import td3_agent
 
-from tfper._agents import batches, trainers
-from tfper._agents.compiled_step import CompiledStep
-from tfper._agents.step import ErrorFn, TrainStep
+from tfper._agents import batches, stages, trainers
+from tfper._agents.learning import ErrorFn, Learning
 from tfper._buffer.methods import SamplerMethods
 from tfper._inputs import checks
+from tfper._stages import devices
+from tfper._stages.runner import PlainRunner, Runner
+from tfper._stages.stage import JitCompile
+from tfper._stages.step import Step
 from tfper._state.replicas import Replicas
-from tfper._xla import on_device, sessions
-from tfper._xla.seeding import RandomStream
+from tfper._xla import sessions
 
 _WITHOUT_BRANCHES = tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy
 
@@ -29,12 +32,12 @@ def make_train_step(
     transform: batches.Transform | None = None,
     gradient_steps: int = 1,
     min_frames: int | None = None,
-    jit_compile: bool = False,
-) -> Callable[[], tf_agent.LossInfo]:
+    jit_compile: JitCompile | None = None,
+) -> "TrainStep":
     """Returns a function that trains `agent` on prioritized batches.
 
     It draws, trains with the importance weights, writes the new priorities back, and returns the
-    agent's `LossInfo`. With nothing to draw it raises, and under XLA it changes nothing.
+    agent's `LossInfo`. Printing the function shows which kernels run each of those stages, and why.
 
     Args:
       agent: A DQN, DDQN, categorical DQN, SAC, TD3 or DDPG agent. With `error_fn`, any agent whose
@@ -55,17 +58,19 @@ def make_train_step(
       gradient_steps: A call does what this many calls would, and returns the last `LossInfo`.
       min_frames: Until the first buffer holds this many frames and all can be drawn from, a call
         changes nothing, and returns a `LossInfo` of zeros. It cannot be used under a strategy.
-      jit_compile: If true, the function is compiled by XLA and ready to call, wherever the buffer
-        and the agent lie. A loss that is not finite raises, on an accelerator within 100 calls.
-        Of the agent's summaries only the losses are written. If false, the function is plain
-        Python, to be wrapped in `tf.function` or handed to `strategy.run`.
+      jit_compile: With "auto", the function is ready to call, wherever the buffer and the agent
+        lie. Each stage runs under XLA or on TensorFlow's own kernels, whichever is faster and
+        works. With True, XLA compiles all. Either way, a call with nothing to draw changes nothing.
+        A loss that is not finite skips the update and raises, on an accelerator within 100 calls.
+        With None or False, the function is plain Python, to be wrapped in `tf.function` or handed
+        to `strategy.run`. In `make_act`, None counts as "auto", and False keeps XLA off the agent.
     """
     if not isinstance(agent, tf_agent.TFAgent):
         raise TypeError(f"agent must be an agent of TF-Agents, not {type(agent).__name__}.")
     if not (transform is None or callable(transform)):
         raise TypeError(f"transform must be a function of (buffer, batch, info), not {transform}.")
     parts = batches.for_buffers(agent, buffer, sample_batch_size, num_steps, transform)
-    checks.choice("jit_compile", jit_compile, (True, False))
+    jit_compile = checks.choice("jit_compile", jit_compile, (None, "auto", True, False))
     gradient_steps = checks.positive_int("gradient_steps", gradient_steps)
     if not callable(error_fn):
         checks.choice("error_fn, if it is no function,", error_fn, (None, "parent"))
@@ -75,23 +80,55 @@ def make_train_step(
                 "pass an error_fn that returns one error per row."
             )
     _check_step_counter(agent.train_step_counter)
-    device = _device_of(agent, parts)
+    on_replicas = _is_on_replicas(agent, parts)
     if min_frames is not None:
-        min_frames = _check_min_frames(min_frames, parts[0].buffer, device)
-    trainer, random = trainers.trainer_for(agent, applies_weights=error_fn is not None), None
-    if device is not None and not sessions.in_use():
-        counter = agent.train_step_counter if trainers.counts_one_step(agent) else None
-        random = RandomStream(checks.seed("seed", None), device, counter)
-        for part in parts if transform else ():
-            place = part.buffer._placement.device
-            part.random = RandomStream(checks.seed("seed", None), place, counter)
-    step = TrainStep(agent, parts, trainer, error_fn, gradient_steps, min_frames, device, random)
-    return CompiledStep(step) if jit_compile else step
+        min_frames = _check_min_frames(min_frames, parts[0].buffer, on_replicas)
+
+    trainer = trainers.trainer_for(agent, applies_weights=error_fn is not None)
+    learning = Learning(agent, trainer, error_fn, on_replicas)
+    device = devices.device_of(_weights_of(agent))
+    step = stages.build_step(learning, parts, device, gradient_steps, min_frames)
+    return TrainStep(step, jit_compile, parts)
 
 
-def _device_of(agent: tf_agent.TFAgent, parts: list[batches.Batches]) -> str | None:
-    """Returns where the agent's weights lie, or None if it or a buffer has a strategy."""
-    variables = agent.trainable_variables or [agent.train_step_counter]
+class TrainStep:
+    """What `make_train_step` returns."""
+
+    def __init__(
+        self, step: Step, jit_compile: JitCompile | None, parts: list[batches.Batches]
+    ) -> None:
+        self._step, self._jit_compile, self.parts = step, jit_compile, parts
+        self._run = self.runner if jit_compile else PlainRunner(step)
+
+    def __call__(self) -> tf_agent.LossInfo:
+        return self._run()
+
+    def __str__(self) -> str:
+        if self._jit_compile:
+            return "\n".join(map(str, self.runner.stages))
+        names = ", ".join(stage.name for stage in self._step.stages)
+        return f"{names}: plain Python (jit_compile={self._jit_compile})"
+
+    @functools.cached_property
+    def runner(self) -> Runner:
+        """Runs the step so that it is ready to call, alone or in `make_act`."""
+        if self._step.on_replicas:
+            raise ValueError(
+                "The step of an agent or buffer that was built under a strategy cannot be given "
+                "jit_compile, or to make_act. Hand it to strategy.run inside a tf.function."
+            )
+        if sessions.in_use():
+            raise ValueError("jit_compile cannot be used with a Session. Leave it out.")
+        return Runner(self._step, "auto" if self._jit_compile is None else self._jit_compile)
+
+
+def _weights_of(agent: tf_agent.TFAgent) -> Sequence[tf.Variable]:
+    return agent.trainable_variables or [agent.train_step_counter]
+
+
+def _is_on_replicas(agent: tf_agent.TFAgent, parts: list[batches.Batches]) -> bool:
+    """Whether the agent or a buffer was built under a strategy. It raises if that cannot work."""
+    variables = _weights_of(agent)
     strategies = [x.distribute_strategy for x in variables if hasattr(x, "distribute_strategy")]
     is_mirrored = any(isinstance(strategy, _WITHOUT_BRANCHES) for strategy in strategies)
     if is_mirrored and isinstance(agent, td3_agent.Td3Agent):
@@ -100,8 +137,7 @@ def _device_of(agent: tf_agent.TFAgent, parts: list[batches.Batches]) -> str | N
             "updates its actor in a branch, where replicas cannot exchange gradients. Build it "
             "without the strategy, or use SacAgent or DdpgAgent."
         )
-    is_distributed = strategies or any(isinstance(x.buffer._placement, Replicas) for x in parts)
-    return None if is_distributed else on_device.device_of(variables)
+    return bool(strategies) or any(isinstance(x.buffer._placement, Replicas) for x in parts)
 
 
 def _check_step_counter(counter: tf.Variable) -> None:
@@ -117,8 +153,8 @@ def _check_step_counter(counter: tf.Variable) -> None:
         ) from None
 
 
-def _check_min_frames(min_frames: Any, buffer: SamplerMethods, device: str | None) -> int:
-    if device is None:
+def _check_min_frames(min_frames: Any, buffer: SamplerMethods, on_replicas: bool) -> int:
+    if on_replicas:
         raise ValueError(
             "min_frames cannot be used with an agent or buffer that was built under a strategy. "
             "Leave it out, and call the step only once buffer.can_sample(min_frames=...) is true."

@@ -14,7 +14,7 @@ from tf_agents.agents.dqn.dqn_agent import DdqnAgent, DqnAgent
 from tf_agents.agents.sac.sac_agent import SacAgent
 from tf_agents.agents.td3.td3_agent import Td3Agent, Td3Info
 
-from tfper._agents import categorical, experiences, small_networks
+from tfper._agents import categorical, experiences
 from tfper._agents.weighted_training import copy_of, train
 
 Trainer = Callable[[Any, Any, tf.Tensor], tuple[tf_agent.LossInfo, tf.Tensor | None]]
@@ -57,6 +57,13 @@ def counts_one_step(agent: Any) -> bool:
     return any(own._train is kind._train and own.train is kind.train for kind in _TRAINERS)
 
 
+def is_stock(agent: Any) -> bool:
+    """Whether the agent is one of TF-Agents' six, and its optimizers are Keras' own."""
+    optimizers = [value for name, value in vars(agent).items() if name.endswith("optimizer")]
+    packages = {type(optimizer).__module__.split(".")[0] for optimizer in optimizers}
+    return type(agent) in (*_TRAINERS, DdqnAgent) and packages <= {"keras", "tf_keras"}
+
+
 def weighted_loss(agent: Any, experience: Any, weights: tf.Tensor | None) -> tf_agent.LossInfo:
     """Returns the loss without training."""
     if isinstance(agent, CategoricalDqnAgent):
@@ -75,7 +82,7 @@ def weighted_loss(agent: Any, experience: Any, weights: tf.Tensor | None) -> tf_
 def _train_dqn(agent: Any, experience: Any, weights: tf.Tensor) -> tuple[Any, tf.Tensor]:
     if type(agent) in (DqnAgent, DdqnAgent) and agent.train_sequence_length:
         experience = experiences.as_transition(experience, agent._gamma)
-    loss_info = train(agent, _with_merged_updates(agent), experience, weights)
+    loss_info = train(agent, agent, experience, weights)
     return loss_info, loss_info.extra.td_error
 
 
@@ -83,7 +90,7 @@ def _train_categorical(agent: Any, experience: Any, weights: tf.Tensor) -> tuple
     """The error is the cross-entropy, which a subclass's own loss may not report."""
     has_own_loss = type(agent)._loss is not CategoricalDqnAgent._loss
     errors = categorical.cross_entropies(agent, experience, False) if has_own_loss else None
-    twin = copy_of(_with_merged_updates(agent), categorical.with_weights(agent.__class__))
+    twin = copy_of(agent, categorical.with_weights(agent.__class__))
     loss_info = train(agent, twin, experience, weights)
     return loss_info, errors if has_own_loss else loss_info.extra.td_error
 
@@ -104,13 +111,12 @@ def _train_actor_critic(agent: Any, experience: Any, weights: tf.Tensor) -> tupl
     def apply_in_order(gradients: Any, variables: Any, optimizer: Any) -> Any:
         order = {id(variable): i for i, variable in enumerate(_critic_variables(agent))}
         pairs = sorted(zip(gradients, variables, strict=True), key=lambda x: order.get(id(x[1]), 0))
-        return merging._apply_gradients(*map(list, zip(*pairs, strict=True)), optimizer)
+        return agent._apply_gradients(*map(list, zip(*pairs, strict=True)), optimizer)
 
-    merging = _with_merged_updates(agent)
     if isinstance(agent, DdpgAgent):
-        twin = _with_weights_by_row(merging)
+        twin = _with_weights_by_row(agent)
     else:
-        twin = copy_of(merging, _apply_gradients=apply_in_order)
+        twin = copy_of(agent, _apply_gradients=apply_in_order)
     loss_info = train(agent, copy_of(twin, _td_errors_loss_fn=recording_loss), experience, weights)
     if not distances:
         raise ValueError(
@@ -118,11 +124,6 @@ def _train_actor_critic(agent: Any, experience: Any, weights: tf.Tensor) -> tupl
             "errors away. Call it in the critic's loss."
         )
     return loss_info, tf.add_n(distances) / len(distances)
-
-
-def _with_merged_updates(agent: Any) -> Any:
-    """A subclass with a `_train` of its own may use its optimizers in other ways."""
-    return small_networks.with_merged_updates(agent) if counts_one_step(agent) else agent
 
 
 def _critic_variables(agent: Any) -> list[tf.Variable]:

@@ -8,7 +8,7 @@ from tfper._inputs import Beta, Options, checks
 from tfper._sampling import draws
 from tfper._sending.receiver import Receiver
 from tfper._shard.shard import Shard
-from tfper._shard.transitions import Request, Transitions, draw_transitions
+from tfper._shard.transitions import Request, Transitions, draw_transitions, note_n_step
 from tfper._state.placement import Placement
 from tfper._xla import Arguments, Count, Program, internals, sessions
 
@@ -48,8 +48,9 @@ class Drawing:
         arguments = {"n_step": n_step, "gamma": gamma, "request": request}
         return arguments, 2 * fields.bytes_of(chosen) + most * fields.bytes_of([reward]) + 32
 
-    def _nested(self, batch: Transitions) -> Transitions:
+    def _nested(self, batch: Transitions, n_step: Any) -> Transitions:
         """Returns transitions whose frames are nested like the spec, and no longer flat lists."""
+        note_n_step(batch, n_step)
         frame, next_frame = map(self._options.fields.unflatten, batch[:2])
         return Transitions(frame, next_frame, *batch[2:])
 

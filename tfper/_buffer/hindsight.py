@@ -7,8 +7,13 @@ import tensorflow as tf
 
 from tfper._buffer.replay import PrioritizedReplay
 from tfper._inputs import checks
-from tfper._shard.transitions import Transitions
+from tfper._shard.transitions import Transitions, known_n_step
 from tfper._xla import ops
+
+_NEEDS_ONE_STEP = (
+    "batch must have n_step=1 for relabel, since a longer return cannot be worked out anew. Draw "
+    "with n_step=1, or give the agent n_step_update=1."
+)
 
 
 def relabel(
@@ -43,7 +48,9 @@ def relabel(
     _, desired = fields.part(paths[1], "relabel's observation['desired_goal']")
     keys = checks.one_for_each("keys", checks.integers("keys", keys), "rows of batch", batch.steps)
     keys = checks.shaped_like(keys, batch.steps)
-    with checks.require(tf.reduce_all(batch.steps <= 1), "batch must have n_step=1 for relabel."):
+    if known_n_step(batch) not in (None, 1):  # XLA would drop the check below.
+        raise ValueError(_NEEDS_ONE_STEP)
+    with checks.require(tf.reduce_all(batch.steps <= 1), _NEEDS_ONE_STEP):
         left = tf.where(tf.equal(batch.steps, 1), replay.steps_left(keys, horizon), 0)
     shape = tf.concat([[2], tf.shape(left)], 0)
     if seed is None:

@@ -115,7 +115,7 @@ class SamplerMethods(drawing.Drawing):
         given = n_step, gamma, max_n_step, reward, fields
         arguments, size = self._check_transitions("sample_transitions", *given)
         batch, info = self._draw(transitions.draw_transitions, arguments, sample_batch_size, size)
-        return self._nested(batch), info
+        return self._nested(batch, n_step), info
 
     def read_transitions(
         self,
@@ -136,7 +136,7 @@ class SamplerMethods(drawing.Drawing):
         arguments["index"] = self._index
         with checks.result_fits("keys", checks.size_of(checks.vector(keys), 0), row_bytes):
             batch, usable = self._look_up(transitions.read_transitions, arguments, keys)
-        return self._nested(batch), usable
+        return self._nested(batch, n_step), usable
 
     def update_priorities(self, keys: Any, errors: Any) -> Any:
         """Sets the priorities of `keys` to the absolute values of `errors`.

@@ -31,7 +31,7 @@ class Packer:
     """Turns checked leaves into the packed inputs of a program, and those back into fields."""
 
     def __init__(self, specs: Sequence[tf.TensorSpec]) -> None:
-        self._specs = specs
+        self.specs = specs
         self._dtypes = [spec.dtype.as_numpy_dtype for spec in specs]
         self._small = [i for i, x in enumerate(specs) if 0 < bits.num_bytes(x) < bits.LARGE_BYTES]
         widths = [bits.width(specs[i], tf.uint32) for i in self._small]
@@ -77,7 +77,7 @@ class Packer:
         if inputs["words"] is None:
             return inputs["rest"]
         offsets = zip(self._small, self._edges, strict=False)
-        small = [bits.decode(inputs["words"], offset, self._specs[i]) for i, offset in offsets]
+        small = [bits.decode(inputs["words"], offset, self.specs[i]) for i, offset in offsets]
         values = dict(zip(self._small + self._large, small + inputs["rest"], strict=True))
         return [values[i] for i in sorted(values)]
 

@@ -32,6 +32,16 @@ class Transitions(NamedTuple):
     steps: tf.Tensor
 
 
+def note_n_step(batch: Transitions, n_step: Any) -> None:
+    """Lets `known_n_step` tell, while a graph is traced, what `batch.steps` shows only later."""
+    if isinstance(n_step, int) and not tf.executing_eagerly():
+        batch.steps.tfper_n_step = n_step
+
+
+def known_n_step(batch: Transitions) -> int | None:
+    return getattr(batch.steps, "tfper_n_step", None)
+
+
 class Request(NamedTuple):
     """What a program is compiled for. Fields are named by their indices, or None for all."""
 

@@ -5,6 +5,7 @@ A new TensorFlow may move or change any of this, which is why `_install.py` boun
 
 import abc
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,8 +15,13 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, core
-from tensorflow.python.framework import auto_control_deps_utils, op_callbacks
-from tensorflow.python.ops import resource_variable_ops, summary_ops_v2
+from tensorflow.python.framework import (
+    auto_control_deps_utils,
+    function_def_to_graph,
+    kernels,
+    op_callbacks,
+)
+from tensorflow.python.ops import handle_data_util, resource_variable_ops, summary_ops_v2
 from tensorflow.python.trackable import base
 
 _MINOR_VERSION = int(tf.__version__.split(".")[1])
@@ -27,11 +33,12 @@ LAUNCHES_EACH_KERNEL = 18 <= _MINOR_VERSION <= 21
 Up to 2.17 a whole program is one native function. 2.20 and 2.21 merge only the smallest loops.
 They do merge a call made by `XlaCallModule`, but abort the process on one that has a large gather.
 """
+HAS_FAST_CPU_LIBRARY = _MINOR_VERSION >= 22
+"""Whether XLA hands a CPU's products and convolutions to YNNPACK, which is faster than Eigen."""
 
 optimization_barrier = xla.optimization_barrier
 dynamic_slice, dynamic_update_slice = xla.dynamic_slice, xla.dynamic_update_slice
 from_dlpack = tf.experimental.dlpack.from_dlpack
-has_summary_writer = summary_ops_v2.has_default_writer
 numpy_view = operator.methodcaller("_numpy")
 """Returns an eager tensor's values in NumPy, without the copy that `numpy` makes."""
 shape_tuple = operator.methodcaller("_shape_tuple")
@@ -45,6 +52,11 @@ _ONE_KERNEL = xla_data_pb2.FrontendAttributes(
 def under_xla() -> bool:
     """Whether the caller is being traced for XLA, which cannot raise and needs known shapes."""
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def summary_writer() -> Any:
+    """Returns this thread's default summary writer, or None."""
+    return summary_ops_v2._summary_state.writer
 
 
 @contextlib.contextmanager
@@ -106,10 +118,89 @@ def variables_of(trace: Any) -> tuple[dict[int, tf.Variable], set[int]]:
     return {id(variable.handle): variable for variable in trace.variables}, assigned
 
 
-def dtype_of(handle: tf.Tensor) -> tf.DType:
-    """Returns the type of the variable that a handle names."""
-    data = resource_variable_ops.get_eager_safe_handle_data(handle)
-    return tf.as_dtype(data.shape_and_type[0].dtype)
+def spec_of(handle: tf.Tensor) -> tf.TensorSpec:
+    """Returns the shape and type of the variable that a handle names."""
+    (data,) = resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type
+    return tf.TensorSpec(data.shape, data.dtype)
+
+
+def is_variable(handle: tf.Tensor) -> bool:
+    """Whether a resource is a variable, and not a table or a summary writer."""
+    return len(resource_variable_ops.get_eager_safe_handle_data(handle).shape_and_type) == 1
+
+
+def create_eager_variable(next_creator: Callable[..., Any], **arguments: Any) -> tf.Variable:
+    """A creator for `tf.variable_creator_scope` that hides from a `tf.function` the variables made
+    in an `init_scope`, such as an optimizer's slots. It would trace a second time for their sake.
+    """
+    if not tf.executing_eagerly():
+        return next_creator(**arguments)
+    return resource_variable_ops.default_variable_creator_v2(**arguments)
+
+
+def graph_of_function(op: tf.Operation, name: str) -> tf.Graph:
+    """Returns the graph of a function that `op` calls, with its `inputs` and `outputs`."""
+    with op.graph.as_default():
+        return function_def_to_graph.function_def_to_graph(_function(op, name).cached_definition)
+
+
+def copy_op(op: tf.Operation, inputs: list[tf.Tensor], functions: list[str]) -> list[tf.Tensor]:
+    """Adds an op like `op` to the current graph, with the named functions that it calls."""
+    graph = tf.compat.v1.get_default_graph()
+    for name in functions:
+        graph._add_function_recursive(_function(op, name))
+    attributes = dict(op.node_def.attr)
+    attributes.pop("_class", None)  # It names ops of the other graph.
+    dtypes = [output.dtype for output in op.outputs]
+    with tf.device(op.device) if op.device else contextlib.nullcontext():
+        copy = graph._create_op_internal(op.type, inputs, dtypes, name=op.type, attrs=attributes)
+    return copy.outputs
+
+
+def copy_static_type(source: tf.Tensor, target: tf.Tensor) -> None:
+    """Gives `target` the static shape of `source`, and what is known of a list's elements."""
+    target.set_shape(source.shape)
+    if source.dtype == tf.variant:
+        handle_data_util.copy_handle_data(source, target)
+
+
+def written_inputs(op: tf.Operation) -> list[int]:
+    """Returns the positions of the resources that `op` may change."""
+    written = auto_control_deps_utils.get_read_write_resource_inputs(op)[1]
+    return [position for position, tensor in enumerate(op.inputs) if tensor in written]
+
+
+def has_xla_kernel(op: tf.Operation, device_type: str) -> bool:
+    """Whether XLA can compile `op`, with its types, for a "CPU", "GPU" or "TPU"."""
+
+    def allows(constraint: Any) -> bool:
+        value = op.get_attr(constraint.name)
+        dtypes = value if isinstance(value, list) else [value]
+        return all(x.as_datatype_enum in constraint.allowed_values.list.type for x in dtypes)
+
+    candidates = _xla_kernels(op.type, device_type)
+    return any(all(map(allows, kernel.constraint)) for kernel in candidates)
+
+
+@functools.cache
+def _xla_kernels(op_type: str, device_type: str) -> list[Any]:
+    _register_xla_kernels()
+    registered = kernels.get_registered_kernels_for_op(op_type).kernel
+    return [kernel for kernel in registered if kernel.device_type == f"XLA_{device_type}_JIT"]
+
+
+@functools.cache
+def _register_xla_kernels() -> None:
+    """TensorFlow does so when it first compiles something."""
+    with tf.init_scope():
+        tf.function(lambda: None, jit_compile=True, autograph=False)()
+
+
+def _function(op: tf.Operation, name: str) -> Any:
+    graph = op.graph
+    while graph._get_function(name) is None:
+        graph = graph.outer_graph
+    return graph._get_function(name)
 
 
 class DirectCall:

@@ -5,7 +5,6 @@ the work. It merges small loops by itself, but judges them by the size of the ar
 """
 
 import dataclasses
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +14,6 @@ from tfper._xla import internals, tuning
 
 MAX_ROWS = 1024
 """Beyond this, separate kernels are as fast, since threads can share them."""
-_ELEMENTWISE = re.compile(
-    "Abs|AddV2|Assign(Add|Sub)?VariableOp|Cast|Const|Equal|FloorMod|IdentityN?|(Stateless)?If|Less|"
-    "M(ax|in)imum|Mul|Neg|NoOp|(Stateful)?PartitionedCall|Placeholder|Pow|ReadVariableOp|RealDiv|"
-    "ResourceApply.*|Rsqrt|SelectV2|Sqrt|Square|Sub|VarIsInitializedOp"
-)
 
 
 def merged(rows: int | tf.Tensor | None, function: Callable[[], Any]) -> Any:
@@ -27,16 +21,10 @@ def merged(rows: int | tf.Tensor | None, function: Callable[[], Any]) -> Any:
     return one(function) if isinstance(rows, int) and 0 < rows <= MAX_ROWS else function()
 
 
-def elementwise(function: Callable[[], object]) -> None:
-    """Runs a user's assignments to small variables as one kernel, if all their ops allow that."""
-    trace = tf.function(lambda: (function(), None)[1], autograph=False).get_concrete_function()
-    graph = trace.graph.as_graph_def()
-    nodes = [*graph.node, *[node for part in graph.library.function for node in part.node_def]]
-    if not all(_ELEMENTWISE.fullmatch(node.op) for node in nodes):
-        trace()
-        return
+def elementwise(function: Callable[[], None]) -> None:
+    """Runs elementwise updates of small variables as one kernel."""
     # Without a program around the branch, Grappler would move the ops before it into the kernel.
-    tf.function(lambda: one(trace, needs_constants=False), jit_compile=True, autograph=False)()
+    tf.function(lambda: one(function, needs_constants=False), jit_compile=True, autograph=False)()
 
 
 def one(function: Callable[[], Any], needs_constants: bool = True) -> Any:

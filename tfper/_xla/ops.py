@@ -38,6 +38,12 @@ def materialize(value: tf.Tensor) -> tf.Tensor:
     return with_shape(internals.optimization_barrier(value)[0], value.shape)
 
 
+def materialize_together(values: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Like `materialize`. Whatever uses one of the results runs after all have been computed."""
+    results = internals.optimization_barrier(*values)
+    return [with_shape(x, value.shape) for x, value in zip(results, values, strict=True)]
+
+
 def materialize_on_cpu(value: tf.Tensor) -> tf.Tensor:
     """Like `materialize`, for a cheap value. To an accelerator, the launch would cost more."""
     return materialize(value) if tuning.CURRENT.get().on_cpu else value

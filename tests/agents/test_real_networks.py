@@ -1,0 +1,304 @@
+"""Layers, transforms and bad data that users bring, on the kernels that `jit_compile` chooses."""
+
+import functools
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+from tf_agents.agents.dqn import dqn_agent
+from tf_agents.networks import sequential
+from tf_agents.trajectories import time_step
+
+import tfper
+from benchmarks import networks, with_networks, workload
+from tests.support import agents, buffers
+from tfper._xla import internals, tuning
+
+layers, slow = tf_keras.layers, pytest.mark.slow
+KERNELS = [True, False]
+
+
+def on_images(torso=(), **changes):
+    """Returns a DQN for images of 6x6x1, and a buffer with 8 steps."""
+    tf_keras.utils.set_random_seed(0)
+    random = np.random.default_rng(0)
+    arrays = {
+        "observations": random.random([8, 6, 6, 1], np.float32),
+        "actions": random.integers(2, size=8),
+        "rewards": random.random(8),
+        "terminals": np.arange(8) == 7,
+    }
+    agent = dqn_agent.DqnAgent(
+        time_step.time_step_spec(tf.TensorSpec([6, 6, 1])),
+        agents.CHOICE,
+        sequential.Sequential([*torso, layers.Flatten(), layers.Dense(2)]),
+        agents.adam(),
+        train_step_counter=tf.Variable(np.int64(0)),
+    )
+    return agent, tfper.from_d4rl(arrays | changes, 8, seed=0)
+
+
+def augmenting(function):
+    def transform(replay, batch, info):
+        batch.frame["observation"] = function(batch.frame["observation"])
+        return batch
+
+    return transform
+
+
+def runner_of(agent, replay, **options):
+    """Returns a function that trains through `make_act`, and returns the `LossInfo`."""
+    act = tfper.make_act(agent.policy, tfper.make_train_step(agent, replay, 8, **options))
+    observation = np.zeros(agent.time_step_spec.observation.shape)
+    return lambda: (act(observation), act.loss_info)[1], act
+
+
+def line_of(step, stage):
+    (line,) = [x for x in str(step).splitlines() if x.startswith(f"{stage}:")]
+    return line
+
+
+def cropped(images):
+    return tf.image.random_crop(tf.pad(images, [[0, 0], [2, 2], [2, 2], [0, 0]]), images.shape)
+
+
+def traced_before():
+    noisy = tf.function(lambda images: images + tf.random.normal(images.shape))
+    noisy(tf.zeros([8, 6, 6, 1]))
+    return noisy
+
+
+AUGMENTATIONS = {
+    "crop": (lambda: cropped, "compile it at every call, since Slice needs"),
+    "translation": (
+        lambda: functools.partial(layers.RandomTranslation(0.3, 0.3), training=True),
+        "XLA lacks the op ImageProjectiveTransformV3",
+    ),
+    "traced_before": (traced_before, "XLA (no op"),
+}
+
+
+@pytest.mark.parametrize("name", AUGMENTATIONS)
+def test_an_augmentation_trains_on_kernels_that_suit_it_and_follows_the_seed(name):
+    make, reason = AUGMENTATIONS[name]
+
+    def errors():
+        agent, replay = on_images(rewards=np.zeros(8))
+        replay.update_priorities(np.arange(1, 8), np.zeros(7))
+        transform = augmenting(make())
+        step = tfper.make_train_step(agent, replay, 8, transform=transform, jit_compile="auto")
+        assert reason in line_of(step, "transform")
+        return [tuple(step().extra.td_error.numpy()) for _ in range(3)]
+
+    first = errors()
+    assert first == errors() and len(set(first)) == 3
+
+
+def test_true_names_auto_for_what_xla_lacks_or_would_compile_again():
+    def step(name):
+        transform = augmenting(AUGMENTATIONS[name][0]())
+        return tfper.make_train_step(*on_images(), 8, transform=transform, jit_compile=True)
+
+    with pytest.raises(ValueError, match=r'lacks the op ImageProjective.*jit_compile="auto"'):
+        step("translation")()
+    with pytest.warns(RuntimeWarning, match=r'at every call.*jit_compile="auto"'):
+        str(step("crop"))
+
+
+def test_noise_from_numpy_is_refused_unless_a_numpy_function_makes_it():
+    random = np.random.default_rng(0)
+
+    def noisy(images):
+        return images + random.random(images.shape, np.float32)
+
+    with pytest.raises(ValueError, match=r"transform takes a value from Python.*np\.random"):
+        runner_of(*on_images(), transform=augmenting(noisy))[0]()
+    wrapped = augmenting(lambda images: tf.numpy_function(noisy, [images], tf.float32))
+    train, act = runner_of(*on_images(), transform=wrapped)
+    assert train().loss > 0 and "XLA lacks the op PyFunc" in line_of(act, "transform")
+
+
+def test_a_transform_may_branch_on_a_tensor():
+    def transform(replay, batch, info):
+        returns = batch.returns
+        if tf.reduce_sum(returns) > 0:
+            returns = tf.fill([len(returns)], 1000.0)
+        return batch._replace(returns=returns)
+
+    assert runner_of(*on_images(), transform=transform)[0]().extra.td_error[0] > 900
+
+
+def test_the_lstm_layer_of_keras_trains_as_in_eager_mode_and_is_not_compiled_again():
+    def build():
+        tf_keras.utils.set_random_seed(0)
+        agent = agents.dqn(layers=[layers.LSTM(3, return_sequences=True, return_state=True)])
+        return agent, agents.prepared(agent, [1, 3, 5, 0])
+
+    agent, buffer = build()
+    step = tfper.make_train_step(agent, buffer, 5, num_steps=3)
+    expected = [step().loss for _ in range(3)]
+    agent, buffer = build()
+    step = tfper.make_train_step(agent, buffer, 5, num_steps=3, jit_compile="auto")
+    np.testing.assert_allclose([step().loss for _ in range(3)], expected, 1e-5)
+    assert "TensorFlow's kernels" in line_of(step, "learn")
+    with pytest.warns(RuntimeWarning, match="at every call"):
+        str(tfper.make_train_step(agent, buffer, 5, num_steps=3, jit_compile=True))
+
+
+@pytest.mark.parametrize("jit_compile", ["auto", *KERNELS])
+def test_relabel_is_refused_for_an_agent_with_longer_returns(jit_compile):
+    goals = dict.fromkeys(["achieved_goal", "desired_goal"], np.ones([8, 2], np.float32))
+    _, replay = on_images(observations=goals)
+    steps = time_step.time_step_spec(dict.fromkeys(goals, tf.TensorSpec([2])))
+    network = sequential.Sequential([layers.Lambda(lambda x: x["desired_goal"]), layers.Dense(2)])
+    agent = dqn_agent.DqnAgent(steps, agents.CHOICE, network, agents.sgd(), n_step_update=3)
+
+    def hindsight(replay, batch, info):
+        return tfper.relabel(replay, batch, info.keys, lambda a, b: (a - b)[:, 0])
+
+    train = tfper.make_train_step(agent, replay, 8, transform=hindsight, jit_compile=jit_compile)
+    with pytest.raises(ValueError, match="n_step_update=1"):
+        str(tfper.make_act(agent.policy, train))
+
+
+BAD_DATA = {
+    "reward": ({"rewards": np.full(8, np.nan)}, "Loss is inf or nan"),
+    "observation": ({"observations": np.full([8, 6, 6, 1], np.nan, np.float32)}, "inf or nan"),
+    "action": ({}, "index is out of range"),
+}
+
+
+@pytest.mark.parametrize("jit_compile", [*KERNELS, pytest.param("auto", marks=slow)])
+@pytest.mark.parametrize("name", BAD_DATA)
+def test_bad_data_raises_and_changes_neither_agent_nor_priorities(name, jit_compile):
+    changes, words = BAD_DATA[name]
+    torso = [layers.Conv2D(2, 3, activation="relu"), layers.BatchNormalization()]
+    agent, replay = on_images(torso, **changes)
+    train, act = runner_of(agent, replay, jit_compile=jit_compile, gradient_steps=2)
+    if name == "action":
+        replay.update_frames(np.arange(8), {"action": np.full(8, 2)})
+    str(act)  # The optimizer makes its slots.
+    before = agents.state(agent), replay.priorities(np.arange(8)).numpy().tolist()
+    with pytest.raises(tf.errors.InvalidArgumentError, match=words):
+        train()
+    assert (agents.state(agent), replay.priorities(np.arange(8)).numpy().tolist()) == before
+
+    good = {"action": np.zeros(8, int), "reward": np.ones(8), "observation": np.ones([8, 6, 6, 1])}
+    replay.update_frames(np.arange(8), good)
+    assert np.isfinite(train().loss) and agent.train_step_counter == 2
+
+
+@pytest.mark.parametrize("device", ["cpu", "accelerator"])
+@pytest.mark.parametrize("name", agents.slow_except("sac"))
+def test_no_agent_learns_from_a_nan_reward_inside_the_users_compiled_function(
+    name, device, monkeypatch
+):
+    if device == "accelerator":
+        monkeypatch.setattr(tuning, "for_device", lambda _: tuning.ACCELERATOR)
+    agent = agents.KINDS[name](optimizer=agents.adam, train_step_counter=tf.Variable(np.int64(0)))
+    buffer = agents.prepared(agent)
+    step = buffers.run_in("xla", tfper.make_train_step(agent, buffer, 5))
+    step()
+    before = agents.state(agent)
+    agents.fill(buffer, [np.nan] * 8)
+    assert np.isnan(step().loss) and agents.state(agent) == before
+
+
+def test_an_agent_without_a_check_of_its_own_keeps_its_weights_too():
+    class Unchecked(dqn_agent.DqnAgent):
+        def _train(self, experience, weights):
+            with tf.GradientTape() as tape:
+                loss_info = self._loss(experience, weights=weights)
+            self._optimizer.minimize(loss_info.loss, self._q_network.trainable_weights, tape)
+            return loss_info
+
+    agent = agents.dqn(Unchecked)
+    buffer = agents.prepared(agent, [np.nan] * 3)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Loss is inf or nan"):
+        tfper.make_train_step(agent, buffer, 5, error_fn="parent", jit_compile="auto")()
+    assert not agent._q_network.variables[0].numpy().any()
+
+
+@pytest.mark.parametrize("jit_compile", KERNELS)
+def test_with_nothing_to_draw_act_changes_nothing(jit_compile):
+    agent = agents.dqn(optimizer=agents.adam)
+    buffer = agents.prepared(agent)
+    train, _ = runner_of(agent, buffer, jit_compile=jit_compile)
+    assert train().loss > 0
+    before = agents.state(agent)
+    for empty in lambda: buffer.update_priorities([0, 1], [0, 0]), buffer.clear:
+        empty()
+        assert train().loss == 0 and agents.state(agent) == before
+
+
+def test_tensorflows_kernels_write_the_agents_own_summaries_when_they_are_due(tmp_path):
+    agent, replay = on_images()
+    train, _ = runner_of(agent, replay, jit_compile=False)
+    train()
+    writer, step = tf.summary.create_file_writer(str(tmp_path)), 0
+    with writer.as_default(), tf.summary.record_if(lambda: step % 2 == 0):
+        for step in range(1, 5):  # noqa: B007
+            train()
+    writer.close()
+    events = tf.compat.v1.train.summary_iterator(str(next(tmp_path.iterdir())))
+    written = [(value.tag, event.step) for event in events for value in event.summary.value]
+    assert [at for tag, at in written if tag.endswith("reg_loss")] == [2, 4]
+
+
+def test_only_stock_agents_and_optimizers_get_a_merged_kernel():
+    class Subclass(dqn_agent.DqnAgent):
+        pass
+
+    class Optimizer(tf_keras.optimizers.SGD):
+        pass
+
+    def merged_updates(agent):
+        step = tfper.make_train_step(agent, agents.prepared(agent), 5)
+        graph = buffers.run_in("xla", step).get_concrete_function().graph.as_graph_def()
+        functions = [x for x in graph.library.function if "tfper" not in x.signature.name]
+        return sum(node.op == "Case" for function in functions for node in function.node_def)
+
+    others = agents.dqn(Subclass), agents.dqn(optimizer=Optimizer)
+    assert merged_updates(agents.dqn()) == (0 if buffers.FOR_ACCELERATOR else 1)
+    assert [merged_updates(agent) for agent in others] == [0, 0]
+
+
+def test_a_convolution_goes_to_the_faster_kernels_of_each_version():
+    agent, replay = on_images([layers.Conv2D(2, 3)])
+    _, act = runner_of(agent, replay)
+    assert ("XLA (" in line_of(act, "learn")) == internals.HAS_FAST_CPU_LIBRARY
+    assert "XLA (a buffer's programs" in line_of(act, "write back")
+
+
+def test_a_dropped_step_frees_its_agent_and_its_graphs():
+    agent, replay = on_images()
+    train, act = runner_of(agent, replay)
+    train()
+    weights = weakref.ref(agent._q_network.variables[0])
+    graphs = [weakref.ref(x) for x in gc.get_objects() if isinstance(x, tf.Graph)]
+    graphs = [graph for graph in graphs if "stage_" in getattr(graph(), "name", "")]
+    del agent, replay, train, act
+    gc.collect(), gc.collect()
+    assert graphs and weights() is None and not any(graph() for graph in graphs)
+
+
+@slow
+@pytest.mark.parametrize("name", [x for x in networks.TASKS if x not in ("impala", "bfloat16")])
+def test_each_network_of_the_benchmark_trains_as_its_plain_step_does(name, monkeypatch):
+    """Those that draw random numbers have other ones, so only their losses must be finite."""
+    monkeypatch.setattr(with_networks, "NETWORK_WARM_UP", 64)
+    assert tuple(networks.TASKS) == workload.NETWORK_NAMES
+
+    def losses(jit_compile):
+        tf_keras.utils.set_random_seed(0)
+        networks.TASKS[name].actions.seed(0)
+        step = with_networks.Loop(name).make_train_step(jit_compile=jit_compile)
+        return [float(step().loss) for _ in range(3)]
+
+    ours = losses("auto")
+    assert np.isfinite(ours).all()
+    if name not in ("sac", "sac_on_images", "td3", "dropout"):
+        np.testing.assert_allclose(ours, losses(None), 2e-3)

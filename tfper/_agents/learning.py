@@ -1,0 +1,71 @@
+"""The work of the stage that learns: trains the agent with weights, and finds each row's error."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import tensorflow as tf
+from tf_agents.agents.tf_agent import LossInfo, TFAgent
+
+from tfper._agents import batches, experiences, trainers
+from tfper._agents.batches import Batch
+from tfper._inputs import checks
+from tfper._math.weights import sequence_priority
+
+ErrorFn = Callable[[Any, LossInfo], tf.Tensor] | Literal["parent"]
+
+
+@dataclasses.dataclass(eq=False)
+class Learning:
+    agent: TFAgent
+    trainer: trainers.Trainer
+    error_fn: ErrorFn | None
+    on_replicas: bool
+
+    def learn(self, *drawn: Batch) -> tuple[Any, ...]:
+        """Trains on the joined batches. Returns the `LossInfo`, then the errors of each batch."""
+        experience, weights = batches.join(drawn)
+        loss_info, errors = self._trainer_here()(experience, weights)
+        if callable(self.error_fn):
+            errors = checks.reals("The result of error_fn", self.error_fn(experience, loss_info))
+        else:
+            errors = _per_window(errors, experience)
+
+        if self.on_replicas:  # A TPU drops the agent's own check. `stats` counts such errors.
+            errors = tf.where(tf.reduce_all(tf.math.is_finite(loss_info.loss)), errors, math.nan)
+        else:  # An agent of the user's may have no check of its own.
+            tf.debugging.check_numerics(loss_info.loss, "Loss is inf or nan")
+
+        sizes = [checks.size_of(batch.weights, 0) for batch in drawn]
+        errors = tf.split(errors, sizes) if len(drawn) > 1 else [errors]
+        if not callable(self.error_fn):
+            errors = [own * batch.kept for own, batch in zip(errors, drawn, strict=True)]
+        return loss_info, *errors
+
+    def summarize(self, loss_info: LossInfo) -> None:
+        """Writes the loss, and each scalar of `loss_info.extra`."""
+        extra = loss_info.extra._asdict() if hasattr(loss_info.extra, "_asdict") else {}
+        step = tf.cast(self.agent.train_step_counter, tf.int64)
+        for name, value in {"total_loss": loss_info.loss, **extra}.items():
+            if tf.is_tensor(value) and value.shape.rank == 0:
+                tf.summary.scalar(f"Losses/{name}", value, step=step)
+
+    def _trainer_here(self) -> Callable[[Any, tf.Tensor], Any]:
+        """A `train` that the user has made a `tf.function` must not fall back to eager speed."""
+        is_function = isinstance(self.agent.train, tf.types.experimental.GenericFunction)
+        if is_function and tf.executing_eagerly():
+            return self._traced_trainer
+        return functools.partial(self.trainer, self.agent)
+
+    @functools.cached_property
+    def _traced_trainer(self) -> Callable[[Any, tf.Tensor], Any]:
+        return tf.function(functools.partial(self.trainer, self.agent))
+
+
+def _per_window(errors: tf.Tensor, experience: Any) -> tf.Tensor:
+    """Reduces a recurrent agent's errors to one per window, leaving out boundary frames."""
+    if errors.shape.rank == 1:
+        return errors
+    return sequence_priority(errors, ~experiences.as_transition(experience).time_step.is_last())

@@ -1,0 +1,99 @@
+"""What `jit_compile="auto"` goes by: the traced ops, the device and the version, never a timing."""
+
+import tensorflow as tf
+
+from tfper._stages import constants, graphs, sliding_windows
+from tfper._stages.graphs import Graph
+from tfper._xla import internals
+
+_LARGE_ELEMENTS = 2**18
+_MANY_FLOPS = 4e8
+_SLOW_ON_CPU = "Depthwise", "Conv3D", "Dilation2D", "MaxPool3DGrad", "AvgPool3DGrad", "LRN"
+_SLOW_ON_CPU += ("ResizeBilinearGrad",)
+
+
+def missing_op(graph: Graph, device: str) -> str | None:
+    """Says which op XLA cannot compile, if there is one."""
+    device_type = tf.DeviceSpec.from_string(device).device_type
+    for op in graph.walk():
+        if not (graphs.function_names(op) or internals.has_xla_kernel(op, device_type)):
+            return f"XLA lacks the op {op.type}"
+    return None
+
+
+def recompilation(graph: Graph, captured: list[tf.Tensor]) -> str | None:
+    """Says why XLA would compile the graph again at every call, if it would.
+
+    The last inputs of `graph` stand for `captured`. Of those, only variables change.
+    """
+    first = len(graph.inputs) - len(captured)
+    for position, op in constants.constant_inputs(graph).items():
+        if position < first or captured[position - first].dtype == tf.resource:
+            return f"XLA would compile it at every call, since {op.type} needs a constant"
+    return None
+
+
+def slowness_on_cpu(graph: Graph) -> str | None:
+    """Says why TensorFlow's own kernels are faster on a CPU, if they are."""
+    for op in graph.walk():
+        if _is_slow(op):
+            return f"XLA is slow at {op.type} on a CPU"
+    for op in graph.walk():
+        if op.type not in graphs.CALLS and any(map(_is_image_gradient, graph.within(op))):
+            return "XLA is slow at a convolution's gradients in a loop or branch on a CPU"
+    if _updates_rows_of_large_table(graph):
+        return "XLA would pass over a whole table to update a few rows"
+    if not internals.HAS_FAST_CPU_LIBRARY and sum(map(_flops, graph.walk())) >= _MANY_FLOPS:
+        return f"XLA is slow at large products on a CPU in TensorFlow {internals.RELEASE}"
+    return None
+
+
+def is_slow_in_a_loop(graph: Graph) -> bool:
+    """On a CPU, the gradients of a convolution take many times as long inside a loop of XLA."""
+    return any(map(_is_image_gradient, graph.walk()))
+
+
+def has_large_arrays(graph: Graph) -> bool:
+    results = [x for op in graph.walk() for x in op.outputs if x.dtype.is_floating]
+    return any((x.shape.num_elements() or 0) >= _LARGE_ELEMENTS for x in results)
+
+
+def _is_slow(op: tf.Operation) -> bool:
+    if op.type == "MaxPoolGrad":  # `cpu_forms` has a fast form for the usual kind.
+        return sliding_windows.of_op(op) is None
+    if op.type == "AvgPoolGrad":
+        return op.get_attr("ksize") != op.get_attr("strides")
+    if op.type == "Conv2D":
+        image, kernel = op.inputs
+        channels = image.shape[1 if op.get_attr("data_format") == b"NCHW" else -1]
+        return channels != kernel.shape[2]  # It has groups.
+    return op.type.startswith(_SLOW_ON_CPU)
+
+
+def _is_image_gradient(op: tf.Operation) -> bool:
+    return "Backprop" in op.type or op.type == "MaxPoolGrad"
+
+
+def _updates_rows_of_large_table(graph: Graph) -> bool:
+    """Such are an embedding's updates by SGD or Adagrad. Adam passes over the table anyway."""
+    writes = [op for op in graph.ops if graphs.is_write(op)]
+    whole = {op.inputs[0].ref() for op in writes if not graphs.is_sparse_write(op)}
+    tables = [op.inputs[0] for op in writes if op.inputs[0].ref() not in whole]
+    return any(internals.spec_of(x).shape.num_elements() >= _LARGE_ELEMENTS for x in tables)
+
+
+def _flops(op: tf.Operation) -> int:
+    """Counts those of a product or convolution in float32. Only XLA is fast at shorter floats."""
+    if op.type in ("MatMul", "BatchMatMulV2"):
+        is_transposed = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
+        result, terms = op.outputs[0], op.inputs[0].shape[-2 if is_transposed else -1]
+    elif op.type == "Conv2D":
+        result, terms = op.outputs[0], op.inputs[1].shape[:3].num_elements()
+    elif op.type in ("Conv2DBackpropInput", "Conv2DBackpropFilter"):
+        kernel = op.inputs[1] if op.type == "Conv2DBackpropInput" else op.outputs[0]
+        result, terms = op.inputs[2], kernel.shape[:3].num_elements()
+    else:
+        return 0
+    if result.dtype != tf.float32:
+        return 0
+    return 2 * (result.shape.num_elements() or 0) * (terms or 0)

@@ -1,0 +1,312 @@
+"""Copies a traced graph op by op, so that it means the same on either kind of kernels.
+
+- A random op becomes a stateless one, which follows the stage's `RandomStream`.
+- An op that could raise sets the status instead.
+- A variable is written only while the status is `PASSED`. What was written before the first check
+  for NaN, such as the statistics of a batch norm, is put back at the end.
+
+Calls are inlined, and branches and loops built anew, if they hold any such op. So it does not
+matter when a `tf.function` among them was traced.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfper._stages import conditions, cpu_forms, graphs, seeding, status, updates
+from tfper._stages.graphs import Graph
+from tfper._stages.stage import Kernels
+from tfper._stages.updates import Update
+from tfper._xla import internals, kernels, loops, ops
+
+_MOST_MERGED_ELEMENTS = 2**17
+
+Tensors = list[tf.Tensor]
+_Copies = dict[Any, tf.Tensor]
+"""The copy of each tensor, by its `ref()`."""
+
+
+class Rewriter:
+    """Copies one graph into the current one."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        on_cpu: bool,
+        is_stock: bool,
+        failures: status.Failures,
+        random: seeding.RandomStream,
+    ) -> None:
+        self._kernels, self._is_stock = kernels, is_stock
+        self._is_xla_on_cpu = kernels.xla and on_cpu
+        self._failures, self._random = failures, random
+        self._status: tf.Tensor = tf.constant(status.PASSED)
+        self._key: seeding.Key | None = None
+        self._random_ops = itertools.count()
+        self._checked: set[Any] = set()
+        self._has_checked_for_nan = False
+        self._earlier_values: _Copies = {}
+        self._is_nested = False
+        self.has_checks = False
+
+    def rewrite(self, graph: Graph, inputs: Tensors, before: Tensors) -> tuple[Tensors, tf.Tensor]:
+        """Returns the outputs and the status. `before` has the statuses of earlier stages."""
+        if before:
+            self._status = status.first_of(before)
+        if any(op.type in seeding.STATELESS for op in graph.walk()):
+            self._key = seeding.Key(self._random.seed, self._random.next_step())
+        outputs = self._copy_graph(graph, inputs)
+        for handle, earlier in self._earlier_values.items():
+            self._put_back(handle.deref(), earlier)
+        return outputs, self._status
+
+    def _copy_graph(self, graph: Graph, inputs: Tensors, only_if: Any = None) -> Tensors:
+        """The graph's checks count `only_if` that tensor is true."""
+        copies = {old.ref(): new for old, new in zip(graph.inputs, inputs, strict=True)}
+        reads: _Copies = {}
+        for item in updates.grouped(graph):
+            if isinstance(item, Update):
+                self._copy_update(item, copies)
+                reads.clear()
+                continue
+            arguments = [copies[x.ref()] for x in item.inputs]
+            if item.type == "ReadVariableOp":
+                # With one read of each variable, Grappler sees that a network is run twice.
+                if arguments[0].ref() not in reads:
+                    reads[arguments[0].ref()] = self._copy_op(graph, item, arguments)[0]
+                results = [reads[arguments[0].ref()]]
+            else:
+                results = self._copy_op(graph, item, arguments, only_if)
+                if item.op_def.is_stateful and internals.written_inputs(item):
+                    reads.clear()
+            _record(item, results, copies)
+        return [copies[x.ref()] for x in graph.outputs]
+
+    def _copy_op(
+        self, graph: Graph, op: tf.Operation, inputs: Tensors, only_if: Any = None
+    ) -> Tensors:
+        if op.type == "Identity":
+            return inputs
+        if conditions.may_raise(op):
+            self._check(op, inputs, only_if)
+            if op.type in conditions.ONLY_CHECKS:
+                return inputs[: len(op.outputs)]
+            if not self._kernels.xla:
+                inputs = conditions.harmless_inputs(op, inputs, status.has_passed(self._status))
+        if self._key is not None and op.type in seeding.STATELESS:
+            key = self._key._replace(seed=self._key.seed + next(self._random_ops))
+            return [seeding.STATELESS[op.type](inputs, op.outputs[0].dtype, key)]
+        if graphs.is_write(op):
+            return self._write(op, inputs)
+        is_compiled_call = self._kernels.xla and op.type in graphs.CALLS and graph.bodies(op)
+        if is_compiled_call or any(map(_is_rewritten, graph.within(op))):
+            return self._copy_control_flow(graph, op, inputs, only_if)
+        if self._is_xla_on_cpu:
+            in_loop = self._is_nested or self._kernels.in_loop
+            faster = cpu_forms.faster_form(op, inputs, self._is_stock, in_loop)
+            if faster is not None:
+                return [faster]
+        return _copy_unchanged(op, inputs)
+
+    # Checks
+
+    def _check(self, op: tf.Operation, inputs: Tensors, only_if: tf.Tensor | None) -> None:
+        condition = conditions.condition_of(op, inputs)
+        if condition.subject in self._checked:
+            return
+        holds = condition.holds()
+        if only_if is not None:
+            holds |= ~only_if
+        elif not self._is_nested:
+            self._checked.add(condition.subject)
+            self._has_checked_for_nan |= condition.is_about_nan
+        own = tf.where(holds, status.PASSED, self._failures.number_of(condition.message))
+        self._status = status.first_of([self._status, own])
+        self.has_checks = True
+
+    # Writes
+
+    def _copy_update(self, update: Update, copies: _Copies) -> None:
+        handles = [copies[x.ref()] for x in update.handles]
+        if self._is_xla_on_cpu and "barrier" not in cpu_forms.OFF:
+            self._wait_for(update.gradients, copies)
+        if self._puts_back_later(handles):
+            _copy_ops(update.ops, copies, _copy_unchanged)
+            return
+
+        def by_selects() -> None:
+            _copy_ops(update.ops, copies, self._write)
+
+        def as_it_is() -> None:
+            _copy_ops(update.ops, copies, _copy_unchanged)
+
+        is_fusable = update.is_dense and len(handles) > 1
+        size = sum(internals.spec_of(handle).shape.num_elements() or 0 for handle in handles)
+        is_small = size <= _MOST_MERGED_ELEMENTS
+        if is_fusable and is_small and self._is_xla_on_cpu and self._is_stock:
+            kernels.elementwise(by_selects)
+        elif self._kernels.xla:
+            by_selects()
+        elif is_fusable and self._kernels.compiles_updates:
+            tf.function(by_selects, jit_compile=True, autograph=False)()
+        else:
+            tf.cond(status.has_passed(self._status), as_it_is, lambda: None)
+
+    def _wait_for(self, gradients: Tensors, copies: _Copies) -> None:
+        """Makes the status, and so each write, depend on all gradients.
+
+        XLA copies a weight unless it knows that the backward pass has read it before the write.
+        """
+        if gradients:
+            arrays = [copies[x.ref()] for x in gradients]
+            self._status, *arrays = ops.materialize_together([self._status, *arrays])
+            copies.update({old.ref(): new for old, new in zip(gradients, arrays, strict=True)})
+
+    def _write(self, op: tf.Operation, inputs: Tensors) -> Tensors:
+        """Copies an op, and undoes its writes unless all has passed. XLA fuses the two."""
+        handles = [inputs[i] for i in internals.written_inputs(op)]
+        if self._puts_back_later(handles):
+            return _copy_unchanged(op, inputs)
+        earlier = [_read(handle) for handle in handles]
+        results = _copy_unchanged(op, inputs)
+        for handle, value in zip(handles, earlier, strict=True):
+            self._put_back(handle, value)
+        return results
+
+    def _puts_back_later(self, handles: Tensors) -> bool:
+        """Keeps the values of variables that are about to be written, if no loss is checked yet."""
+        if self._has_checked_for_nan:
+            return False
+        if not self._is_nested:  # Otherwise the branch or loop has done so.
+            for handle in handles:
+                if handle.ref() not in self._earlier_values:
+                    self._earlier_values[handle.ref()] = _read(handle)
+        return True
+
+    def _put_back(self, handle: tf.Tensor, earlier: tf.Tensor) -> None:
+        value = tf.where(status.has_passed(self._status), _read(handle), earlier)
+        tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+
+    # Calls, branches and loops
+
+    def _copy_control_flow(
+        self, graph: Graph, op: tf.Operation, inputs: Tensors, only_if: tf.Tensor | None
+    ) -> Tensors:
+        bodies = graph.bodies(op)
+        if op.type in graphs.CALLS:
+            return self._copy_graph(bodies[0], inputs, only_if)
+        if any(map(graphs.is_write, graph.within(op))):
+            written = [inputs[i] for i in internals.written_inputs(op)]
+            self._puts_back_later(list(filter(internals.is_variable, written)))
+        if op.type in graphs.LOOPS:
+            return self._copy_loop(bodies[0], bodies[1], inputs)
+
+        choice, arguments = inputs[0], inputs[1:]
+        if op.type in graphs.BRANCHES and not graph.is_used(op):
+            choice = tf.cast(tf.reshape(choice, []), tf.bool)
+            if _only_asserts(graph.within(op)):
+                self._copy_asserts(bodies, choice, arguments, only_if)
+                return []
+            if self._is_xla_on_cpu:
+                self._copy_without_results(bodies, choice, arguments)
+                return []
+        branches = [functools.partial(self._nested, x, arguments, self._status) for x in bodies]
+        if op.type in graphs.BRANCHES:
+            chosen = tf.cond(choice, *branches)
+        else:
+            chosen = tf.switch_case(choice, branches)
+        *results, self._status = tf.nest.flatten(chosen)
+        return results
+
+    def _copy_asserts(
+        self, branches: list[Graph], choice: tf.Tensor, inputs: Tensors, only_if: tf.Tensor | None
+    ) -> None:
+        """Runs both branches of `tf.debugging.assert_*`. The host would wait for a GPU's choice."""
+        for branch, is_taken in zip(branches, [choice, ~choice], strict=True):
+            self._copy_graph(branch, inputs, is_taken if only_if is None else is_taken & only_if)
+
+    def _copy_without_results(
+        self, branches: list[Graph], choice: tf.Tensor, inputs: Tensors
+    ) -> None:
+        """A `tf.cond` would copy each variable that the branch taken leaves alone."""
+        for branch, is_taken in zip(branches, [choice, ~choice], strict=True):
+            if any(op.op_def.is_stateful for op in branch.ops):
+
+                def run(before: tf.Tensor, branch: Graph = branch) -> tf.Tensor:
+                    return self._nested(branch, inputs, before)[-1]
+
+                self._status = loops.replace_if(is_taken, run, self._status)
+
+    def _copy_loop(self, condition: Graph, body: Graph, inputs: Tensors) -> Tensors:
+        carried = [i for i in range(len(inputs)) if not graphs.passes_through(body, i)]
+        outer_key = self._key
+
+        def all_inputs(values: Sequence[tf.Tensor]) -> Tensors:
+            replaced = dict(zip(carried, values, strict=True))
+            return [replaced.get(i, x) for i, x in enumerate(inputs)]
+
+        def goes_on(turn: tf.Tensor, before: tf.Tensor, values: Tensors) -> tf.Tensor:
+            return self._nested(condition, all_inputs(values), before)[0]
+
+        def run(turn: tf.Tensor, before: tf.Tensor, values: Tensors) -> tuple[Any, Any, Tensors]:
+            self._key = outer_key and outer_key.in_loop(turn)
+            *results, after = self._nested(body, all_inputs(values), before)
+            self._key = outer_key
+            return turn + 1, after, [results[i] for i in carried]
+
+        start = tf.constant(np.int64(0)), self._status, [inputs[i] for i in carried]
+        scalar = tf.TensorShape([])
+        shapes = scalar, scalar, [body.inputs[i].shape for i in carried]
+        _, self._status, values = tf.while_loop(goes_on, run, start, shapes)
+        return all_inputs(values)
+
+    def _nested(self, graph: Graph, inputs: Tensors, before: tf.Tensor) -> Tensors:
+        """Copies the body of a branch or loop. Returns its outputs, and then its status."""
+        with self._inside_body(before):
+            return [*self._copy_graph(graph, inputs), self._status]
+
+    @contextlib.contextmanager
+    def _inside_body(self, before: tf.Tensor) -> Iterator[None]:
+        outer_status, was_nested = self._status, self._is_nested
+        self._status, self._is_nested = before, True
+        yield
+        self._status, self._is_nested = outer_status, was_nested
+
+
+def _is_rewritten(op: tf.Operation) -> bool:
+    return op.type in seeding.STATELESS or graphs.is_write(op) or conditions.may_raise(op)
+
+
+def _only_asserts(within: Iterator[tf.Operation]) -> bool:
+    """Whether the ops are safe to run even where their branch is not taken."""
+    return all(op.type in ("Assert", "Const", "Identity") for op in within)
+
+
+def _copy_unchanged(op: tf.Operation, inputs: Tensors) -> Tensors:
+    return internals.copy_op(op, inputs, graphs.function_names(op))
+
+
+def _copy_ops(
+    originals: list[tf.Operation],
+    copies: _Copies,
+    write: Callable[[tf.Operation, Tensors], Tensors],
+) -> None:
+    for op in originals:
+        copy = write if graphs.is_write(op) else _copy_unchanged
+        _record(op, copy(op, [copies[x.ref()] for x in op.inputs]), copies)
+
+
+def _record(op: tf.Operation, results: Tensors, copies: _Copies) -> None:
+    """`results` may be empty, if none of them is used."""
+    for old, new in zip(op.outputs, results, strict=False):
+        internals.copy_static_type(old, new)
+        copies[old.ref()] = new
+
+
+def _read(handle: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.ReadVariableOp(resource=handle, dtype=internals.spec_of(handle).dtype)

@@ -1,0 +1,267 @@
+"""Runs a step, and alone decides what these four things mean, on either kind of kernels.
+
+- Too little to draw: the call changes nothing, and returns zeros.
+- A failed check, as of a loss that is NaN: no variable gets the update, and the host raises.
+- A seed: the random ops of each stage follow its `RandomStream`.
+- Summaries: TensorFlow's kernels write the agent's own. After XLA, the host writes the losses.
+
+A step that is called as plain Python is not traced here, unless its caller is compiled by XLA. It
+raises, draws random numbers and writes summaries as the buffer and the agent do by themselves.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from tfper._stages import joining, repeating, stage, status, tracing
+from tfper._stages.devices import Counter
+from tfper._stages.joining import Leaves, Programs
+from tfper._stages.stage import JitCompile, TracedStage, UserStage, Values
+from tfper._stages.step import Step
+from tfper._xla import internals, tuning
+
+
+class LastStage:
+    """A stage that takes its inputs from the caller. It runs alone, or after a `Runner`'s step."""
+
+    def __init__(self, declared: UserStage, inputs: Values, jit_compile: JitCompile) -> None:
+        """`inputs` has the specs of what the stage takes."""
+        self.inputs, self._declared = inputs, declared
+        self._failures = status.Failures()
+        self.traced = tracing.trace(declared, inputs, jit_compile, self._failures)
+        statuses = [declared.status] if self.traced.has_checks else []
+        self.outputs = [*declared.gives, *statuses]
+
+    def run_alone(self, values: Leaves) -> Leaves:
+        return self.checked(self._programs(values))
+
+    def checked(self, values: Leaves) -> Leaves:
+        """Raises at once on any device, since the caller is about to wait for the results."""
+        if self.traced.has_checks:
+            self._failures.raise_for(values[self._declared.status][0])
+        return values
+
+    @functools.cached_property
+    def _programs(self) -> Programs:
+        return Programs([self.traced], self.inputs, self.outputs)
+
+
+class Runner:
+    """Runs a step on the kernels that `jit_compile` chooses for each of its stages."""
+
+    def __init__(self, step: Step, jit_compile: JitCompile) -> None:
+        self._step, self.jit_compile = step, jit_compile
+        self._failures = status.Failures()
+        self._watch = status.Watch(self._failures, step.learn.device)
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._ready_at_reset = -1
+
+    @functools.cached_property
+    def stages(self) -> list[TracedStage]:
+        return _trace_all(self._step, self.jit_compile, self._failures)
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self) -> Any:
+        """Runs the step, in eager mode or as a part of the caller's graph."""
+        if internals.under_xla():
+            return _run_under_callers_xla(self._step)
+        if tf.executing_eagerly():
+            return self.result_of(self.run_eagerly({}))
+
+        step, plan = self._step, self._plan(None)
+        only_while = step.can_draw if step.has_min_frames else None
+        result = repeating.repeat(
+            lambda: self.result_of(self._call(plan.step, {})),
+            self._result_specs,
+            plan.calls,
+            only_while,
+        )
+        self._summarize(lambda: result)
+        return result
+
+    def run_eagerly(self, values: Leaves, last: LastStage | None = None) -> Leaves:
+        """Runs the step if there is enough to draw, and then `last`, which takes `values`."""
+        if not self._is_ready():
+            values[self._step.result] = self._zeros
+            return last.run_alone(values) if last else values
+
+        plan = self._plan(last)
+        for _ in range(plan.calls):
+            self._call(plan.step, values)
+            if plan.calls > 1:  # The agent's summaries may be due at any of the calls.
+                plan = self._plan(last)
+        self._summarize(lambda: self.result_of(values))
+        if last is None:
+            return values
+        return last.checked(values) if plan.includes_last else last.run_alone(values)
+
+    def result_of(self, values: Leaves) -> Any:
+        return stage.refilled(self._result_specs, values[self._step.result])
+
+    def _call(self, programs: Programs, values: Leaves) -> Leaves:
+        programs(values)
+        self._watch.look(values[self._step.learn.status][0])
+        return values
+
+    def _is_ready(self) -> bool:
+        """Once the buffers have enough, it looks again only after a clear or a restore.
+
+        The host must know this to count the steps, and must not wait for a GPU each time.
+        """
+        resets = self._step.count_resets()
+        if self._ready_at_reset != resets and self._step.can_draw():
+            self._ready_at_reset = resets
+        return self._ready_at_reset == resets
+
+    @functools.cached_property
+    def _learn(self) -> TracedStage:
+        return self.stages[self._step.stages.index(self._step.learn)]
+
+    @property
+    def _result_specs(self) -> Any:
+        return self._learn.gives[self._step.result]
+
+    @functools.cached_property
+    def _zeros(self) -> list[tf.Tensor]:
+        return stage.leaves_of(stage.zeros(self._result_specs))
+
+    def _summarize(self, result: Any) -> None:
+        if internals.summary_writer() is not None and self._learn.kernels.xla:
+            self._step.summarize(result())
+
+    def _writer_of_stages(self) -> Any:
+        """Returns the writer of the agent's own summaries, if the next call is to write them."""
+        writer = internals.summary_writer()
+        if writer is None or self._learn.kernels.xla:
+            return None
+        is_due = not tf.executing_eagerly() or tf.summary.should_record_summaries()
+        return writer if is_due else None
+
+    def _plan(self, last: LastStage | None) -> "_Plan":
+        writer = self._writer_of_stages()
+        key = last, writer, writer is not None and tf.executing_eagerly()
+        if key not in self._plans:
+            learn = self._learn if writer is None else self._learn_with_summaries()
+            self._plans[key] = self._make_plan(learn, last)
+        return self._plans[key]
+
+    def _learn_with_summaries(self) -> TracedStage:
+        specs = joining.joined(self.stages).gives
+        kernels = self._learn.kernels
+        return tracing.trace_with_summaries(self._step.learn, specs, kernels, self._failures)
+
+    def _make_plan(self, learn: TracedStage, last: LastStage | None) -> "_Plan":
+        step = self._step
+        watched = joining.then(learn, lambda results: self._watch.keep(results[step.learn.status]))
+        stages = [watched if x is self._learn else x for x in self.stages]
+        outputs = [step.result, step.learn.status]
+
+        is_one_program = len(joining.groups(stages)) == 1
+        loops_in_program = is_one_program and not learn.is_slow_in_a_loop
+        calls = 1 if loops_in_program else step.times
+        if loops_in_program:
+            stops_at_failure = tuning.for_device(learn.device).on_cpu
+            stages = [_repeated(step, joining.joined(stages), stops_at_failure)]
+
+        counter = None if step.counter is None else Counter(step.counter, step.times // calls)
+        if last is None or calls > 1:
+            return _Plan(Programs(stages, {}, outputs, counter), calls, includes_last=False)
+        programs = Programs([*stages, last.traced], last.inputs, [*outputs, *last.outputs], counter)
+        return _Plan(programs, calls, includes_last=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    step: Programs
+    calls: int
+    """How often the host calls `step`. It is 1 if a program repeats the step by itself."""
+    includes_last: bool
+
+
+class PlainRunner:
+    """Runs a step as plain Python, which the caller may trace, compile or hand to replicas."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    def __call__(self) -> Any:
+        step = self._step
+        if step.on_replicas:  # They cannot exchange their gradients inside a loop.
+            with without_summaries_under_xla():
+                return [step.run_once() for _ in range(step.times)][-1]
+        if internals.under_xla():
+            return _run_under_callers_xla(step)
+        if tf.executing_eagerly():
+            return self._run_eagerly()
+        if step.times == 1 and not step.has_min_frames:
+            return step.run_once()
+        traced = tf.function(step.run_once).get_concrete_function()
+        call = internals.DirectCall(traced)
+        return repeating.repeat(
+            lambda: call(traced.captured_inputs, eager=False),
+            tracing.result_specs(traced),
+            step.times,
+            step.can_draw if step.has_min_frames else None,
+        )
+
+    def _run_eagerly(self) -> Any:
+        result = None
+        for _ in range(self._step.times):
+            if self._step.has_min_frames and not self._step.can_draw():
+                break
+            result = self._step.run_once()
+        return self._zeros if result is None else result
+
+    @functools.cached_property
+    def _zeros(self) -> Any:
+        traced = tf.function(self._step.run_once).get_concrete_function()
+        return stage.zeros(tracing.result_specs(traced))
+
+
+def without_summaries_under_xla() -> contextlib.AbstractContextManager[Any]:
+    """Is for plain Python on replicas, which a TPU compiles."""
+    return tf.summary.record_if(False) if internals.under_xla() else contextlib.nullcontext()
+
+
+@tf.autograph.experimental.do_not_convert
+def _run_under_callers_xla(step: Step) -> Any:
+    """Nothing can raise there. A failed check still skips the update, and its results are NaN."""
+    whole = joining.joined(_trace_all(step, True, status.Failures(), in_loop=True))
+    return repeating.repeat(
+        lambda: whole.run({})[step.result],
+        whole.gives[step.result],
+        step.times,
+        step.can_draw if step.has_min_frames else None,
+    )
+
+
+def _trace_all(
+    step: Step, jit_compile: JitCompile, failures: status.Failures, in_loop: bool = False
+) -> list[TracedStage]:
+    specs: Values = {}
+    traced = []
+    for declared in step.stages:
+        traced.append(tracing.trace(declared, specs, jit_compile, failures, in_loop))
+        specs |= traced[-1].gives
+    return traced
+
+
+def _repeated(step: Step, whole: TracedStage, stops_at_failure: bool) -> TracedStage:
+    """Returns a stage that runs `whole` for each of the step's times."""
+    gives = {name: whole.gives[name] for name in (step.result, step.learn.status)}
+
+    def run_once() -> Values:
+        results = whole.run({})
+        return {name: results[name] for name in gives}
+
+    def has_failed(results: Values) -> tf.Tensor:
+        return results[step.learn.status] > status.PASSED
+
+    def run(_: Values) -> Values:
+        stops = has_failed if stops_at_failure else None
+        return repeating.repeat(run_once, gives, step.times, stops=stops)
+
+    return dataclasses.replace(whole, run=run, gives=gives)

@@ -1,0 +1,104 @@
+"""How a stage has ended, as an int64 scalar, and how the host learns of a failed check.
+
+XLA cannot raise. So on either kind of kernels a stage returns its status, and the host raises.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tfper._inputs import checks
+from tfper._xla import internals, tuning
+
+PASSED, NOTHING_DRAWN = np.int64(0), np.int64(-1)
+"""A status above 0 is the number of the check that failed."""
+SPEC = tf.TensorSpec([], tf.int64)
+
+_CALLS_BETWEEN_LOOKS = 100
+
+
+def of_draw(keys: tf.Tensor) -> tf.Tensor:
+    return tf.where(keys[0] >= 0, PASSED, NOTHING_DRAWN)
+
+
+def has_passed(status: tf.Tensor) -> tf.Tensor:
+    return tf.equal(status, PASSED)
+
+
+def first_of(statuses: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Returns the first that is not `PASSED`, if there is one."""
+    return functools.reduce(lambda a, b: tf.where(has_passed(a), b, a), statuses)
+
+
+def masked(result: tf.Tensor, status: tf.Tensor) -> tf.Tensor:
+    """Returns zeros if nothing was drawn, and in the place of floats NaN if a check failed."""
+    zero = tf.zeros([], result.dtype)
+    failed = tf.constant(math.nan, result.dtype) if result.dtype.is_floating else zero
+    return tf.where(has_passed(status), result, tf.where(status > PASSED, failed, zero))
+
+
+class Failures:
+    """The messages of a step's checks, by number."""
+
+    def __init__(self) -> None:
+        self._messages: list[str] = []
+
+    def number_of(self, message: str) -> np.int64:
+        if message not in self._messages:
+            self._messages.append(message)
+        return np.int64(1 + self._messages.index(message))
+
+    def raise_for(self, status: tf.Tensor) -> None:
+        """Raises `InvalidArgumentError` if a check has failed, at once or when the graph runs."""
+        if tf.executing_eagerly():
+            number = int(internals.numpy_view(status))
+            if number > 0:
+                raise tf.errors.InvalidArgumentError(None, None, self._messages[number - 1])
+            return
+        with tf.device("CPU:0"):
+            message = tf.gather(["", *self._messages], tf.maximum(status, PASSED))
+            with checks.require(status <= PASSED, message):
+                pass
+
+
+class Watch:
+    """Raises for the failed checks of a stage that runs again and again on one device.
+
+    On a CPU it does so at once. The host must seldom wait for an accelerator, which therefore
+    keeps the first failure in a variable. The host looks at that at every hundredth call.
+    """
+
+    def __init__(self, failures: Failures, device: str) -> None:
+        self._failures = failures
+        self._on_cpu = tuning.for_device(device).on_cpu
+        self._eager_calls = itertools.count(1)
+        with tf.init_scope():
+            with tf.device(device):
+                self._kept = internals.plain_variable(tf.constant(PASSED), "failure")
+            with tf.device("CPU:0"):
+                self._traced_calls = internals.plain_variable(tf.zeros([], tf.int64), "calls")
+
+    def keep(self, status: tf.Tensor) -> None:
+        """Is a part of the stage."""
+        if not self._on_cpu:
+            self._kept.assign(first_of([self._kept, tf.maximum(status, PASSED)]), read_value=False)
+
+    def look(self, status: tf.Tensor) -> None:
+        """Follows each call."""
+        if self._on_cpu:
+            self._failures.raise_for(status)
+        elif not tf.executing_eagerly():
+            with tf.device("CPU:0"):
+                is_due = tf.equal(self._traced_calls.assign_add(1) % _CALLS_BETWEEN_LOOKS, 0)
+            tf.cond(is_due, self._raise_for_kept, lambda: None)
+        elif next(self._eager_calls) % _CALLS_BETWEEN_LOOKS == 0:
+            self._raise_for_kept()
+
+    def _raise_for_kept(self) -> None:
+        status = self._kept.read_value()
+        self._kept.assign(PASSED, read_value=False)
+        self._failures.raise_for(status)

@@ -1,0 +1,167 @@
+"""Traces a stage, and chooses the kernels that are to run it."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tfper._stages import choosing, graphs, status
+from tfper._stages.graphs import Graph, Trace
+from tfper._stages.rewriting import Rewriter
+from tfper._stages.stage import (
+    JitCompile,
+    Kernels,
+    Stage,
+    TracedStage,
+    UserStage,
+    Values,
+    leaves_of,
+    refilled,
+)
+from tfper._xla import heap, ops, tuning
+
+_ALWAYS_COMPILED = Kernels(True, "a buffer's programs are always compiled")
+
+
+def trace(
+    stage: Stage,
+    specs: Values,
+    jit_compile: JitCompile,
+    failures: status.Failures,
+    in_loop: bool = False,
+) -> TracedStage:
+    """Returns the stage, ready for the kernels that `jit_compile` chooses. It writes no summaries.
+
+    `specs` has those of the values that it takes, and `failures` numbers its checks.
+    """
+    with tf.summary.record_if(False):
+        if isinstance(stage, UserStage):
+            return _Tracer(stage, specs, failures).choose(jit_compile, in_loop)
+        traced = _trace(stage.name, stage.run, _select(specs, stage.takes), for_xla=True)
+    gives = result_specs(traced)
+    return TracedStage(stage.name, stage.run, stage.device, stage.takes, gives, _ALWAYS_COMPILED)
+
+
+def trace_with_summaries(
+    stage: UserStage, specs: Values, kernels: Kernels, failures: status.Failures
+) -> TracedStage:
+    """Traces the stage again for TensorFlow's kernels, with the current summary writer."""
+    # In eager mode the host has already asked whether to record, and may ask Python each time.
+    with tf.summary.record_if(True) if tf.executing_eagerly() else contextlib.nullcontext():
+        return _Tracer(stage, specs, failures).for_tensorflow(kernels)
+
+
+def result_specs(traced: Trace) -> Values:
+    return ops.map_leaves(tf.TensorSpec.from_tensor, traced.structured_outputs)
+
+
+class _Original(NamedTuple):
+    """The user's code, as it was traced."""
+
+    trace: Trace
+    graph: Graph
+
+
+class _Tracer:
+    def __init__(self, stage: UserStage, specs: Values, failures: status.Failures) -> None:
+        self._stage, self._failures = stage, failures
+        self._specs = _select(specs, stage.takes + stage.after)
+        self._on_cpu = tuning.for_device(stage.device).on_cpu
+
+    def choose(self, jit_compile: JitCompile, in_loop: bool) -> TracedStage:
+        if jit_compile is False:
+            return self.for_tensorflow(Kernels(False, "jit_compile=False"))
+        is_auto = jit_compile == "auto"
+        original = self._original(for_xla=True)
+        reason = choosing.slowness_on_cpu(original.graph) if is_auto and self._on_cpu else None
+        if reason is None:
+            why = "no op is faster without it" if is_auto else "jit_compile=True"
+            compiled, rewritten = self._rewrite(original, Kernels(True, why, in_loop=in_loop))
+            graph = Graph(rewritten.graph)
+            missing = choosing.missing_op(graph, self._stage.device)
+            reason = missing or choosing.recompilation(graph, rewritten.captured_inputs)
+            if reason is None:
+                return compiled
+            if not is_auto:
+                self._object_to_xla(reason, is_fatal=missing is not None)
+                return compiled
+        return self.for_tensorflow(Kernels(False, reason, compiles_updates=self._on_cpu))
+
+    def for_tensorflow(self, kernels: Kernels) -> TracedStage:
+        """Loops, branches and buffers trace other ops for XLA, so that trace will not do."""
+        return self._rewrite(self._original(for_xla=False), kernels)[0]
+
+    def _object_to_xla(self, reason: str, is_fatal: bool) -> None:
+        message = (
+            f"The stage {self._stage.name!r} does not suit XLA: {reason}. Pass "
+            'jit_compile="auto" to make_train_step, and call it outside any compiled function.'
+        )
+        if is_fatal:
+            raise ValueError(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _original(self, for_xla: bool) -> _Original:
+        stage = self._stage
+
+        def trace_once() -> _Original:
+            traced = _trace(stage.name, stage.run, _select(self._specs, stage.takes), for_xla)
+            return _Original(traced, Graph(traced.graph))
+
+        original = trace_once()
+        if stage.is_quick_to_trace and _constants(original.graph) != _constants(trace_once().graph):
+            raise ValueError(
+                f"The {stage.name} takes a value from Python that changes from call to call, such "
+                "as one of np.random, and a graph would keep the first. Use tf.random or a "
+                "tf.Variable, or wrap that code in tf.numpy_function."
+            )
+        return original
+
+    def _rewrite(self, original: _Original, kernels: Kernels) -> tuple[TracedStage, Trace]:
+        stage = self._stage
+        assert stage.random
+        if self._on_cpu and choosing.has_large_arrays(original.graph):
+            heap.keep_freed_memory()
+        rewriter = Rewriter(kernels, self._on_cpu, stage.is_stock, self._failures, stage.random)
+
+        def copy(values: Values) -> Values:
+            for variable in original.trace.variables:
+                tf.compat.v1.get_default_graph().watch_variable(variable)
+            inputs = leaves_of(_select(values, stage.takes)) + original.trace.captured_inputs
+            before = [values[name] for name in stage.after]
+            outputs, ending = rewriter.rewrite(original.graph, inputs, before)
+            if stage.after:
+                outputs = [status.masked(output, ending) for output in outputs]
+            return refilled(original.trace.structured_outputs, outputs) | {stage.status: ending}
+
+        rewritten = _trace(stage.name, copy, self._specs, kernels.xla)
+        takes = tuple(self._specs)
+        traced = TracedStage(
+            name=stage.name,
+            run=lambda values: rewritten(*leaves_of(_select(values, takes))),
+            device=stage.device,
+            takes=takes,
+            gives=result_specs(rewritten),
+            kernels=kernels,
+            is_slow_in_a_loop=self._on_cpu and choosing.is_slow_in_a_loop(original.graph),
+            has_checks=rewriter.has_checks,
+        )
+        return traced, rewritten
+
+
+def _trace(name: str, run: Callable[[Values], Values], specs: Values, for_xla: bool) -> Trace:
+    def flat(*inputs: tf.Tensor) -> Values:
+        return run(refilled(specs, inputs))
+
+    return graphs.trace(name.replace(" ", "_"), flat, leaves_of(specs), for_xla)
+
+
+def _select(values: Values, names: tuple[str, ...]) -> Values:
+    return {name: values[name] for name in names}
+
+
+def _constants(graph: Graph) -> list[bytes]:
+    constants = [op for op in graph.walk() if op.type == "Const"]
+    numbers = [op for op in constants if op.outputs[0].dtype != tf.string]
+    return [op.get_attr("value").SerializeToString() for op in numbers]
