@@ -66,7 +66,12 @@ def plain_loop(case: Case) -> Timer:
     loop = Loop(case.frames)
     train = tf.function(loop.make_train_step(), autograph=False)
     act = tfper.make_act(loop.agent.collect_policy)
-    return protocol.repeat(lambda: (train(), loop.step(act)))
+
+    def iteration() -> None:
+        train()
+        loop.step(act)
+
+    return protocol.repeat(iteration)
 
 
 def own_compiled_loop(case: Case) -> Timer:

@@ -8,8 +8,15 @@ from tfper._xla import internals
 
 _LARGE_ELEMENTS = 2**18
 _MANY_FLOPS = 4e8
-_SLOW_ON_CPU = "Depthwise", "Conv3D", "Dilation2D", "MaxPool3DGrad", "AvgPool3DGrad", "LRN"
-_SLOW_ON_CPU += ("ResizeBilinearGrad",)
+_SLOW_ON_CPU = (
+    "Depthwise",
+    "Conv3D",
+    "Dilation2D",
+    "MaxPool3DGrad",
+    "AvgPool3DGrad",
+    "LRN",
+    "ResizeBilinearGrad",
+)
 
 
 def missing_op(graph: Graph, device: str) -> str | None:

@@ -1,5 +1,6 @@
 """The conditions under which TensorFlow's kernels raise an error, and XLA would go on."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -81,7 +82,7 @@ def _is_in_range(op: tf.Operation, inputs: list[tf.Tensor]) -> Condition:
         shape = tf.shape(inputs[0])
 
     if op.type in _INDEXED_BY_VECTORS:
-        limits = shape[: indices.shape[-1] or tf.shape(indices)[-1]]
+        limits = shape[: indices.shape[-1]]
     elif op.type == "GatherV2":
         limits = shape[inputs[2]]
     elif op.type == "ResourceGather":
@@ -90,8 +91,11 @@ def _is_in_range(op: tf.Operation, inputs: list[tf.Tensor]) -> Condition:
         limits = shape[-1]
 
     def holds() -> tf.Tensor:
-        wide = indices if indices.dtype == tf.int64 else tf.cast(indices, tf.int32)
-        return tf.reduce_all((wide >= 0) & (wide < tf.cast(limits, wide.dtype)))
+        if op.type not in _INDEXED_BY_VECTORS:
+            return tf.reduce_all(_is_below(indices, limits))
+        # Taken axis by axis, the test needs no kernel of its own on a GPU.
+        by_axis = map(_is_below, tf.unstack(indices, axis=-1), tf.unstack(limits))
+        return tf.reduce_all(functools.reduce(tf.logical_and, by_axis))
 
     message = (
         f"An index is out of range in {op.name}. Look for an action outside the agent's "
@@ -100,3 +104,8 @@ def _is_in_range(op: tf.Operation, inputs: list[tf.Tensor]) -> Condition:
     known = tf.get_static_value(limits)
     subject = "in range", indices.ref(), limits.ref() if known is None else str(known)
     return Condition(holds, message, subject)
+
+
+def _is_below(indices: tf.Tensor, limit: tf.Tensor) -> tf.Tensor:
+    wide = indices if indices.dtype == tf.int64 else tf.cast(indices, tf.int32)
+    return (wide >= 0) & (wide < tf.cast(limit, wide.dtype))

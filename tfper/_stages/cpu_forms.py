@@ -15,7 +15,6 @@ from tfper._xla import internals, ops
 _WIDE = 64
 """A product whose sides have this length runs near the processor's peak."""
 _UNCACHED_WEIGHTS = 2**19
-OFF = set()
 
 
 def faster_form(
@@ -26,8 +25,6 @@ def faster_form(
     `in_loop` says that it may lie in a loop or branch. There, XLA's own gradients of a convolution
     take dozens of times as long.
     """
-    if op.type in OFF:
-        return None
     if op.type == "MatMul":
         return _product(op, *inputs) if is_stock and internals.HAS_FAST_CPU_LIBRARY else None
     windows = sliding_windows.of_op(op)

@@ -133,8 +133,6 @@ class Rewriter:
 
     def _copy_update(self, update: Update, copies: _Copies) -> None:
         handles = [copies[x.ref()] for x in update.handles]
-        if self._is_xla_on_cpu and "barrier" not in cpu_forms.OFF:
-            self._wait_for(update.gradients, copies)
         if self._puts_back_later(handles):
             _copy_ops(update.ops, copies, _copy_unchanged)
             return
@@ -150,6 +148,9 @@ class Rewriter:
         is_small = size <= _MOST_MERGED_ELEMENTS
         if is_fusable and is_small and self._is_xla_on_cpu and self._is_stock:
             kernels.elementwise(by_selects)
+        elif self._is_xla_on_cpu:
+            self._wait_for(update.gradients, copies)
+            by_selects()
         elif self._kernels.xla:
             by_selects()
         elif is_fusable and self._kernels.compiles_updates:
