@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import re
 import weakref
 
 import numpy as np
@@ -14,8 +15,8 @@ from tf_agents.trajectories import time_step
 
 import tfper
 from benchmarks import networks, with_networks, workload
-from tests.support import agents, buffers
-from tfper._xla import internals, tuning
+from tests.support import agents, buffers, processes
+from tfper._xla import tuning
 
 layers, slow = tf_keras.layers, pytest.mark.slow
 KERNELS = [True, False]
@@ -131,7 +132,7 @@ def test_a_transform_may_branch_on_a_tensor():
     assert runner_of(*on_images(), transform=transform)[0]().extra.td_error[0] > 900
 
 
-def test_the_lstm_layer_of_keras_trains_as_in_eager_mode_and_is_not_compiled_again():
+def test_the_lstm_layer_of_keras_trains_as_in_eager_mode():
     def build():
         tf_keras.utils.set_random_seed(0)
         agent = agents.dqn(layers=[layers.LSTM(3, return_sequences=True, return_state=True)])
@@ -143,9 +144,25 @@ def test_the_lstm_layer_of_keras_trains_as_in_eager_mode_and_is_not_compiled_aga
     agent, buffer = build()
     step = tfper.make_train_step(agent, buffer, 5, num_steps=3, jit_compile="auto")
     np.testing.assert_allclose([step().loss for _ in range(3)], expected, 1e-5)
-    assert "TensorFlow's kernels" in line_of(step, "learn")
-    with pytest.warns(RuntimeWarning, match="at every call"):
-        str(tfper.make_train_step(agent, buffer, 5, num_steps=3, jit_compile=True))
+
+
+@slow
+def test_xla_compiles_once_for_the_lstm_layer_and_for_a_random_crop(tmp_path):
+    """XLA dumps a module each time that it compiles one."""
+    script = """
+import glob, sys
+from tests.agents.test_real_networks import *
+agent = agents.dqn(layers=[layers.LSTM(3, return_sequences=True, return_state=True)])
+buffer = agents.prepared(agent, [1, 3, 5, 0])
+recurrent = tfper.make_train_step(agent, buffer, 5, num_steps=3, jit_compile=True)
+cropping, _ = runner_of(*on_images(), transform=augmenting(cropped))
+for _ in range(3):
+    recurrent(), cropping()
+    print("modules", len(glob.glob(sys.argv[1] + "/*before_optimizations.txt")))
+"""
+    output = processes.python("-c", script, tmp_path, XLA_FLAGS=f"--xla_dump_to={tmp_path}")
+    counts = re.findall(r"modules (\d+)", output)
+    assert counts == counts[:1] * 3 and int(counts[0]) > 0
 
 
 @pytest.mark.parametrize("jit_compile", ["auto", *KERNELS])
@@ -266,11 +283,14 @@ def test_only_stock_agents_and_optimizers_get_a_merged_kernel():
     assert [merged_updates(agent) for agent in others] == [0, 0]
 
 
-def test_a_convolution_goes_to_the_faster_kernels_of_each_version():
-    agent, replay = on_images([layers.Conv2D(2, 3)])
-    _, act = runner_of(agent, replay)
-    assert ("XLA (" in line_of(act, "learn")) == internals.HAS_FAST_CPU_LIBRARY
-    assert "XLA (a buffer's programs" in line_of(act, "write back")
+def test_printing_shows_the_kernels_of_each_stage_and_why():
+    _, act = runner_of(*on_images([layers.DepthwiseConv2D(3)]))
+    assert line_of(act, "draw") == "draw: on CPU:0, XLA (a buffer's programs are always compiled)"
+    if not buffers.FOR_ACCELERATOR:
+        assert re.search("TensorFlow's kernels.*XLA is slow at Depthwise", line_of(act, "learn"))
+    _, act = runner_of(*on_images(), jit_compile=False)
+    assert line_of(act, "act") == "act: on CPU:0, TensorFlow's kernels (jit_compile=False)"
+    assert "plain Python" in str(tfper.make_train_step(*on_images(), 8))
 
 
 def test_a_dropped_step_frees_its_agent_and_its_graphs():
@@ -286,7 +306,7 @@ def test_a_dropped_step_frees_its_agent_and_its_graphs():
 
 
 @slow
-@pytest.mark.parametrize("name", [x for x in networks.TASKS if x not in ("impala", "bfloat16")])
+@pytest.mark.parametrize("name", [x for x in networks.TASKS if x != "bfloat16"])
 def test_each_network_of_the_benchmark_trains_as_its_plain_step_does(name, monkeypatch):
     """Those that draw random numbers have other ones, so only their losses must be finite."""
     monkeypatch.setattr(with_networks, "NETWORK_WARM_UP", 64)
@@ -300,5 +320,5 @@ def test_each_network_of_the_benchmark_trains_as_its_plain_step_does(name, monke
 
     ours = losses("auto")
     assert np.isfinite(ours).all()
-    if name not in ("sac", "sac_on_images", "td3", "dropout"):
+    if "sac" not in name and name not in ("td3", "dropout"):
         np.testing.assert_allclose(ours, losses(None), 2e-3)

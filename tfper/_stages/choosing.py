@@ -8,15 +8,8 @@ from tfper._xla import internals
 
 _LARGE_ELEMENTS = 2**18
 _MANY_FLOPS = 4e8
-_SLOW_ON_CPU = (
-    "Depthwise",
-    "Conv3D",
-    "Dilation2D",
-    "MaxPool3DGrad",
-    "AvgPool3DGrad",
-    "LRN",
-    "ResizeBilinearGrad",
-)
+_MANY_WEIGHTS_IN_LOOP = 2**16
+_SLOW_ON_CPU = "Depthwise", "Conv3D", "MaxPool3DGrad"
 
 
 def missing_op(graph: Graph, device: str) -> str | None:
@@ -50,7 +43,7 @@ def slowness_on_cpu(graph: Graph) -> str | None:
             return "XLA is slow at a convolution's gradients in a loop or branch on a CPU"
     if _updates_rows_of_large_table(graph):
         return "XLA would pass over a whole table to update a few rows"
-    if not internals.HAS_FAST_CPU_LIBRARY and sum(map(_flops, graph.walk())) >= _MANY_FLOPS:
+    if not internals.HAS_FAST_CPU_LIBRARY and _has_large_products(graph):
         return f"XLA is slow at large products on a CPU in TensorFlow {internals.RELEASE}"
     return None
 
@@ -70,10 +63,6 @@ def _is_slow(op: tf.Operation) -> bool:
         return sliding_windows.of_op(op) is None
     if op.type == "AvgPoolGrad":
         return op.get_attr("ksize") != op.get_attr("strides")
-    if op.type == "Conv2D":
-        image, kernel = op.inputs
-        channels = image.shape[1 if op.get_attr("data_format") == b"NCHW" else -1]
-        return channels != kernel.shape[2]  # It has groups.
     return op.type.startswith(_SLOW_ON_CPU)
 
 
@@ -89,11 +78,21 @@ def _updates_rows_of_large_table(graph: Graph) -> bool:
     return any(internals.spec_of(x).shape.num_elements() >= _LARGE_ELEMENTS for x in tables)
 
 
+def _has_large_products(graph: Graph) -> bool:
+    """The shapes inside a loop are often unknown, so there it goes by the weights."""
+    loops = [op for op in graph.ops if op.type in graphs.LOOPS]
+    handles = [x for loop in loops for x in loop.inputs if x.dtype == tf.resource]
+    weights = [internals.spec_of(x).shape for x in handles if internals.is_variable(x)]
+    has_large_loop = any((x.num_elements() or 0) >= _MANY_WEIGHTS_IN_LOOP for x in weights)
+    return has_large_loop or sum(map(_flops, graph.walk())) >= _MANY_FLOPS
+
+
 def _flops(op: tf.Operation) -> int:
     """Counts those of a product or convolution in float32. Only XLA is fast at shorter floats."""
     if op.type in ("MatMul", "BatchMatMulV2"):
         is_transposed = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
-        result, terms = op.outputs[0], op.inputs[0].shape[-2 if is_transposed else -1]
+        left = op.inputs[0].shape
+        result, terms = op.outputs[0], left[-2 if is_transposed else -1] if left.rank else 0
     elif op.type == "Conv2D":
         result, terms = op.outputs[0], op.inputs[1].shape[:3].num_elements()
     elif op.type in ("Conv2DBackpropInput", "Conv2DBackpropFilter"):

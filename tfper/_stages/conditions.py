@@ -81,8 +81,9 @@ def _is_in_range(op: tf.Operation, inputs: list[tf.Tensor]) -> Condition:
     else:
         shape = tf.shape(inputs[0])
 
+    depth = indices.shape[-1] if indices.shape.rank and op.type in _INDEXED_BY_VECTORS else None
     if op.type in _INDEXED_BY_VECTORS:
-        limits = shape[: indices.shape[-1]]
+        limits = shape[: depth or tf.shape(indices)[-1]]
     elif op.type == "GatherV2":
         limits = shape[inputs[2]]
     elif op.type == "ResourceGather":
@@ -91,10 +92,10 @@ def _is_in_range(op: tf.Operation, inputs: list[tf.Tensor]) -> Condition:
         limits = shape[-1]
 
     def holds() -> tf.Tensor:
-        if op.type not in _INDEXED_BY_VECTORS:
+        if not depth:
             return tf.reduce_all(_is_below(indices, limits))
         # Taken axis by axis, the test needs no kernel of its own on a GPU.
-        by_axis = map(_is_below, tf.unstack(indices, axis=-1), tf.unstack(limits))
+        by_axis = map(_is_below, tf.unstack(indices, axis=-1), tf.unstack(limits, depth))
         return tf.reduce_all(functools.reduce(tf.logical_and, by_axis))
 
     message = (

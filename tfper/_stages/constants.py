@@ -19,6 +19,7 @@ _CONSTANT_INPUTS = {
 }
 """The names that those inputs have in the definitions of ops."""
 _READ_ONLY_SHAPES = {"Rank", "Shape", "ShapeN", "Size", "VariableShape"}
+_READ_ONLY_SHAPES |= {"TensorListElementShape", "TensorListLength"}
 
 
 def constant_inputs(graph: Graph) -> dict[int, tf.Operation]:

@@ -153,7 +153,7 @@ class Rewriter:
             by_selects()
         elif self._kernels.xla:
             by_selects()
-        elif is_fusable and self._kernels.compiles_updates:
+        elif is_fusable and self._kernels.compiles_updates and not update.has_fused_kernels:
             tf.function(by_selects, jit_compile=True, autograph=False)()
         else:
             tf.cond(status.has_passed(self._status), as_it_is, lambda: None)

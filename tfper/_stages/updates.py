@@ -27,6 +27,11 @@ class Update:
         return has_shapes and not any(map(graphs.is_sparse_write, self.ops))
 
     @property
+    def has_fused_kernels(self) -> bool:
+        """Whether TensorFlow has one kernel for each variable's step, as for legacy optimizers."""
+        return any(op.type.startswith("ResourceApply") for op in self.ops)
+
+    @property
     def gradients(self) -> list[tf.Tensor]:
         """The arrays of floats, with known shapes, that it takes from other ops."""
         members = set(self.ops)

@@ -1,0 +1,72 @@
+"""The rules of `jit_compile="auto"` on a CPU."""
+
+import pytest
+import tensorflow as tf
+
+from tests.support import buffers
+from tests.support.stages import AsStage
+from tfper._xla import internals
+
+pytestmark = pytest.mark.skipif(buffers.FOR_ACCELERATOR, reason="The rules are for a CPU.")
+IMAGES = tf.TensorSpec([2, 8, 8, 4])
+ONLY_ON_OLD_VERSIONS = None if internals.HAS_FAST_CPU_LIBRARY else "large products"
+
+
+def gradient_of(function):
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            result = function(x)
+        return tape.gradient(result, x)
+
+    return gradient
+
+
+def convolve(x):
+    return tf.nn.conv2d(x, tf.ones([3, 3, 4, 4]), 1, "SAME")
+
+
+def sparse_update(rows):
+    table = tf.Variable(tf.zeros([rows, 8]))
+    return lambda x: table.scatter_add(tf.IndexedSlices(x[0, :, :, 0], tf.range(8)))[0]
+
+
+def product(dtype):
+    return lambda x: tf.fill([800, 800], tf.cast(x[0, 0, 0, 0], dtype)) @ tf.ones([800, 800], dtype)
+
+
+def loop_with_weights(size):
+    weights = tf.Variable(tf.zeros([size, size]))
+    return lambda x: tf.map_fn(lambda row: row + tf.reduce_sum(weights), x)
+
+
+CASES = {
+    "convolution": (lambda: gradient_of(convolve), None),
+    "max_pooling": (lambda: gradient_of(lambda x: tf.nn.max_pool2d(x, 3, 2, "SAME")), None),
+    "tiled_average": (lambda: gradient_of(lambda x: tf.nn.avg_pool2d(x, 2, 2, "SAME")), None),
+    "average": (lambda: gradient_of(lambda x: tf.nn.avg_pool2d(x, 3, 2, "SAME")), "AvgPoolGrad"),
+    "in_loop": (lambda: gradient_of(lambda x: tf.map_fn(convolve, x[None])), "in a loop"),
+    "small_table": (lambda: sparse_update(8), None),
+    "large_table": (lambda: sparse_update(2**15), "whole table"),
+    "product": (lambda: product(tf.float32), ONLY_ON_OLD_VERSIONS),
+    "bfloat16": (lambda: product(tf.bfloat16), None),
+    "small_loop": (lambda: loop_with_weights(8), None),
+    "large_loop": (lambda: loop_with_weights(256), ONLY_ON_OLD_VERSIONS),
+    "print": (lambda: lambda x: (tf.print(x), x)[1], "lacks the op"),
+    "index": (lambda: lambda x: x[tf.argmax(x[:, 0, 0, 0])], "StridedSlice needs a constant"),
+    "index_in_branch": (
+        lambda: (
+            lambda x: tf.cond(x[0, 0, 0, 0] > 0, lambda: x[tf.argmax(x[:, 0, 0, 0])], lambda: x[0])
+        ),
+        "StridedSlice needs a constant",
+    ),
+    "shape": (lambda: lambda x: tf.reshape(x, [tf.shape(x[x > 0])[0], -1]), None),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_xla_runs_a_stage_unless_there_is_a_reason(name):
+    make, reason = CASES[name]
+    kernels = AsStage(make(), tf.zeros(IMAGES.shape)).kernels
+    assert kernels.xla == (reason is None)
+    assert reason is None or reason in kernels.reason
