@@ -30,6 +30,7 @@ nav:
       - data.md
       - actors.md
       - tf_agents.md
+      - kernels.md
       - keras.md
       - options.md
       - recipes.md

@@ -53,11 +53,14 @@ NETWORKS = {
         for name in NETWORK_NAMES
     },
     **{
-        f"Own compiled loop / README's loop: {name}": (
-            Case("own_compiled_loop", name),
-            Case("iteration", name),
+        f"{label} in a compiled loop / README's loop: nature": (
+            Case(work, "nature"),
+            Case("iteration", "nature"),
         )
-        for name in ("nature", "max_pooling")
+        for label, work in [
+            ("The step", "own_compiled_loop"),
+            ("`agent.train`", "own_step_in_loop"),
+        ]
     },
 }
 OPERATIONS = {

@@ -14,6 +14,7 @@ os.environ["TF_USE_LEGACY_KERAS"] = "1"
 
 import numpy as np
 import tensorflow as tf
+from tf_agents.specs import tensor_spec
 
 import tfper
 from benchmarks import networks, protocol
@@ -80,6 +81,13 @@ def own_compiled_loop(case: Case) -> Timer:
     return compiled_loop(lambda *_: (train(), ())[1])
 
 
+def own_step_in_loop(case: Case) -> Timer:
+    """Only `agent.train`, on one batch, inside a loop that the user compiles."""
+    loop = Loop(case.frames)
+    batch = tensor_spec.zero_spec_nest(loop.agent.collect_data_spec, [loop.task.batch, 2])
+    return compiled_loop(lambda _, batch: (loop.agent.train(batch), batch)[1], batch)
+
+
 def first_call(name: str) -> float:
     """Returns the seconds that the first iteration takes, with its tracing and compiling."""
     loop = Loop(name)
@@ -93,6 +101,7 @@ WORK: dict[str, Callable[[Case], Timer]] = {
     "iteration": readme_loop,
     "four_updates": functools.partial(readme_loop, gradient_steps=4),
     "own_compiled_loop": own_compiled_loop,
+    "own_step_in_loop": own_step_in_loop,
     "plain_step": plain_loop,
 }
 

@@ -23,12 +23,19 @@ def vector(kind, mode, **options):
 @pytest.mark.parametrize(
     ("kind", "mode", "options"),
     [
-        *[(k, mode, {}) for k in (SyncVectorEnv, AsyncVectorEnv) for mode in AutoresetMode],
+        *[(SyncVectorEnv, mode, {}) for mode in AutoresetMode],
         (SyncVectorEnv, AutoresetMode.NEXT_STEP, {"copy": False}),
-        (AsyncVectorEnv, AutoresetMode.NEXT_STEP, {"shared_memory": False}),
+        *[pytest.param(AsyncVectorEnv, mode, {}, marks=pytest.mark.slow) for mode in AutoresetMode],
+        pytest.param(
+            AsyncVectorEnv,
+            AutoresetMode.NEXT_STEP,
+            {"shared_memory": False},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 @pytest.mark.parametrize("chunk", [1, 7])
+@pytest.mark.every_case
 def test_any_mix_of_steps_and_resets_on_a_vector(kind, mode, options, chunk):
     envs, random = (
         tfper.record(vector(kind, mode, **options), 256, chunk=chunk),

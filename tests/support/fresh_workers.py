@@ -4,8 +4,8 @@ from xdist.scheduler import LoadScopeScheduling
 
 from tests.support import processes
 
-MOST_BYTES = 2_100_000_000
-"""A worker that is larger gets no further test. It starts with half of this."""
+MOST_BYTES = 2_300_000_000
+"""A worker that is larger gets no further test. It starts with about 1 GB."""
 
 
 class FreshWorkerScheduling(LoadScopeScheduling):

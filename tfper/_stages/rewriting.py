@@ -45,7 +45,7 @@ class Rewriter:
         self._kernels, self._is_stock = kernels, is_stock
         self._is_xla_on_cpu = kernels.xla and on_cpu
         self._failures, self._random = failures, random
-        self._status: tf.Tensor = tf.constant(status.PASSED)
+        self._status: tf.Tensor
         self._key: seeding.Key | None = None
         self._random_ops = itertools.count()
         self._checked: set[Any] = set()
@@ -56,8 +56,7 @@ class Rewriter:
 
     def rewrite(self, graph: Graph, inputs: Tensors, before: Tensors) -> tuple[Tensors, tf.Tensor]:
         """Returns the outputs and the status. `before` has the statuses of earlier stages."""
-        if before:
-            self._status = status.first_of(before)
+        self._status = status.first_of(before or [tf.constant(status.PASSED)])
         if any(op.type in seeding.STATELESS for op in graph.walk()):
             self._key = seeding.Key(self._random.seed, self._random.next_step())
         outputs = self._copy_graph(graph, inputs)

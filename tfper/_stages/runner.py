@@ -12,6 +12,7 @@ raises, draws random numbers and writes summaries as the buffer and the agent do
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -128,7 +129,7 @@ class Runner:
     def _zeros(self) -> list[tf.Tensor]:
         return stage.leaves_of(stage.zeros(self._result_specs))
 
-    def _summarize(self, result: Any) -> None:
+    def _summarize(self, result: Callable[[], Any]) -> None:
         if internals.summary_writer() is not None and self._learn.kernels.xla:
             self._step.summarize(result())
 
