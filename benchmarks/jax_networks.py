@@ -52,10 +52,11 @@ def _dense(layers: Any, x: jax.Array) -> jax.Array:
 class Nature:
     """The buffer holds single images, and both stacks are slices of one window."""
 
-    env = FreeEnv(ATARI, BUTTONS)
-    buffer = jax_peers.flashbax_buffer(NETWORK_FRAMES, 32, "cpu", 5, 1)
-    optimizer = optax.adam(1e-4)
-    target_period: int | None = ATARI_TARGET_PERIOD
+    def __init__(self) -> None:
+        self.env = FreeEnv(ATARI, BUTTONS)
+        self.buffer = jax_peers.flashbax_buffer(NETWORK_FRAMES, 32, "cpu", 5, 1)
+        self.optimizer = optax.adam(1e-4)
+        self.target_period = ATARI_TARGET_PERIOD
 
     def start(self) -> tuple[Any, Any, Any]:
         kernels = (8, 8, 4, 32), (4, 4, 32, 64), (3, 3, 64, 64), (3136, 512), (512, int(BUTTONS.n))
@@ -97,10 +98,11 @@ class Nature:
 class Sac:
     """Unlike TF-Agents, it takes the temperature's loss from the actor's, and so saves a pass."""
 
-    env = FreeEnv(JOINTS, TORQUES)
-    buffer = jax_peers.flashbax_buffer(NETWORK_FRAMES, 256, "cpu", 2, 1)
-    optimizer = optax.adam(3e-4)
-    target_period: int | None = None
+    def __init__(self) -> None:
+        self.env = FreeEnv(JOINTS, TORQUES)
+        self.buffer = jax_peers.flashbax_buffer(NETWORK_FRAMES, 256, "cpu", 2, 1)
+        self.optimizer = optax.adam(3e-4)
+        self.target_period = None
 
     def start(self) -> tuple[Any, Any, Any]:
         critics = [_layers((23, 256), (256, 256), (256, 1)) for _ in range(2)]
@@ -171,7 +173,6 @@ def _update(agent: Any, state: State) -> State:
 
 
 def iteration(case: Case, updates: int) -> Timer:
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
     agent: Any = {"nature": Nature, "sac": Sac}[case.frames]()
     env, steps = agent.env, itertools.count(1)
     observation, action = env.reset()[0], jnp.asarray(env.action_space.sample())
@@ -203,6 +204,7 @@ def iteration(case: Case, updates: int) -> Timer:
             state = update(state)
         numbers = np.float32([reward, terminated])  # type: ignore[arg-type]
         state, stored, action = call(updates > 0, state, stored, action, numbers, observation)
+        action.block_until_ready()
         if agent.target_period and next(steps) % agent.target_period == 0:
             state = state._replace(target=jax.tree.map(jnp.copy, state.weights))
 

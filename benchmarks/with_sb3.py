@@ -38,7 +38,9 @@ def build(case: Case) -> Timer:
     def run(turns: int) -> float:
         start = time.perf_counter()
         model.learn(turns, reset_num_timesteps=False, log_interval=None)
-        return time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        time.sleep(0.25)  # OpenMP's threads spin for 0.2 s, and would slow the next contender.
+        return seconds
 
     return run
 
