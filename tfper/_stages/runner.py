@@ -190,11 +190,15 @@ class PlainRunner:
 
     def __call__(self) -> Any:
         step = self._step
-        if step.on_replicas:  # They cannot exchange their gradients inside a loop.
-            with without_summaries_under_xla():
-                return [step.run_once() for _ in range(step.times)][-1]
-        if internals.under_xla():
+        if internals.under_xla() and step.learn.random is not None:
             return _run_under_callers_xla(step)
+        with without_summaries_under_xla():
+            return self._run_as_python()
+
+    def _run_as_python(self) -> Any:
+        step = self._step
+        if step.on_replicas:  # They cannot exchange their gradients inside a loop.
+            return [step.run_once() for _ in range(step.times)][-1]
         if tf.executing_eagerly():
             return self._run_eagerly()
         if step.times == 1 and not step.has_min_frames:
@@ -223,7 +227,7 @@ class PlainRunner:
 
 
 def without_summaries_under_xla() -> contextlib.AbstractContextManager[Any]:
-    """Is for plain Python on replicas, which a TPU compiles."""
+    """Is for a step that stays plain Python under XLA, as on the replicas of a TPU."""
     return tf.summary.record_if(False) if internals.under_xla() else contextlib.nullcontext()
 
 

@@ -87,7 +87,8 @@ class _Tracer:
             if not is_auto:
                 self._object_to_xla(reason, is_fatal=missing is not None)
                 return compiled
-        return self.for_tensorflow(Kernels(False, reason, compiles_updates=self._on_cpu))
+        compiles_updates = self._on_cpu and any(map(graphs.is_write, original.graph.walk()))
+        return self.for_tensorflow(Kernels(False, reason, compiles_updates))
 
     def for_tensorflow(self, kernels: Kernels) -> TracedStage:
         """Loops, branches and buffers trace other ops for XLA, so that trace will not do."""
