@@ -14,6 +14,7 @@ ONLY_CHECKS = {"Assert", "CheckNumerics", "CheckNumericsV2"}
 _INDEXED = {"GatherV2": 1, "ResourceGather": 1, "SparseSoftmaxCrossEntropyWithLogits": 1}
 _INDEXED_BY_VECTORS = {"GatherNd": 1, "ResourceGatherNd": 1, "ScatterNd": 0}
 _INDEXED_BY_VECTORS |= {f"TensorScatter{x}": 1 for x in ("Update", "Add", "Sub", "Min", "Max")}
+_POSITION_OF_INDICES = _INDEXED | _INDEXED_BY_VECTORS
 _DIVISIONS = {"FloorDiv", "FloorMod", "TruncateDiv", "TruncateMod", "Div", "Mod"}
 
 
@@ -32,7 +33,7 @@ def may_raise(op: tf.Operation) -> bool:
         return True
     if op.type in _DIVISIONS:
         return op.inputs[1].dtype.is_integer and tf.get_static_value(op.inputs[1]) is None
-    position = (_INDEXED | _INDEXED_BY_VECTORS).get(op.type)
+    position = _POSITION_OF_INDICES.get(op.type)
     return position is not None and tf.get_static_value(op.inputs[position]) is None
 
 
@@ -57,7 +58,7 @@ def harmless_inputs(
 ) -> list[tf.Tensor]:
     """Returns inputs on which TensorFlow's kernel does not raise, so that the stage can end."""
     is_division = op.type in _DIVISIONS
-    position = 1 if is_division else (_INDEXED | _INDEXED_BY_VECTORS)[op.type]
+    position = 1 if is_division else _POSITION_OF_INDICES[op.type]
     harmless = tf.constant(1 if is_division else 0, inputs[position].dtype)
     replaced = tf.where(has_passed, inputs[position], harmless)
     return [*inputs[:position], replaced, *inputs[position + 1 :]]
@@ -73,7 +74,7 @@ def _is_finite(values: tf.Tensor, message: str) -> Condition:
 
 
 def _is_in_range(op: tf.Operation, inputs: list[tf.Tensor]) -> Condition:
-    indices = inputs[(_INDEXED | _INDEXED_BY_VECTORS)[op.type]]
+    indices = inputs[_POSITION_OF_INDICES[op.type]]
     if op.type == "ScatterNd":
         shape = inputs[2]
     elif inputs[0].dtype == tf.resource:
