@@ -100,9 +100,9 @@ def train_step(device: str, **options: Any) -> Call:
     return tfper.make_train_step(*agent_and_buffer(device, **options), BATCH, jit_compile=True)
 
 
-def act_and_train(gradient_steps: int) -> Call:
+def act_and_train(**options: Any) -> Call:
     agent, buffer = agent_and_buffer("GPU:0")
-    train = tfper.make_train_step(agent, buffer, BATCH, gradient_steps=gradient_steps, min_frames=9)
+    train = tfper.make_train_step(agent, buffer, BATCH, min_frames=9, **options)
     act = tfper.make_act(agent.collect_policy, train=train)
     return lambda: act(np.zeros([1, 4], np.float32))
 
@@ -147,8 +147,9 @@ CHECKS = {
     "demo_iteration": Check(demo_iteration, 0, 84),
     "train_step": Check(lambda: train_step("GPU:0"), 0, 63),
     "train_step_from_the_host": Check(lambda: train_step("CPU:0"), 1, 34, 4 * BATCH, 80 * BATCH),
-    "act_and_train": Check(lambda: act_and_train(1), 1, 66, 8),
-    "act_and_train_8_steps": Check(lambda: act_and_train(8), 1, 516, 8),
+    "act_and_train": Check(act_and_train, 1, 66, 8),
+    "act_and_train_8_steps": Check(lambda: act_and_train(gradient_steps=8), 1, 516, 8),
+    "act_and_train_without_xla": Check(lambda: act_and_train(jit_compile=False), 8, 290),
     "windows_step": Check(lambda: train_step("GPU:0", num_steps=2), 0, 62),
     "windows_step_from_the_host": Check(lambda: train_step("CPU:0", num_steps=2), 1, 36),
     "stacked_add": Check(stacked_add, 1, 25),

@@ -40,6 +40,17 @@ def loop_with_weights(size):
     return lambda x: tf.map_fn(lambda row: row + tf.reduce_sum(weights), x)
 
 
+def loop_with_matrix(size):
+    """So do Keras' recurrent layers, inside a call."""
+    weights = tf.Variable(tf.zeros([size, size]))
+    run = tf.function(lambda x, matrix: tf.map_fn(lambda row: row + tf.reduce_sum(matrix), x))
+    return lambda x: run(x, weights.read_value())
+
+
+def large_convolution(x):
+    return tf.nn.conv2d(tf.tile(x, [1, 8, 8, 8]), tf.ones([3, 3, 32, 32]), 1, "SAME")
+
+
 CASES = {
     "convolution": (lambda: gradient_of(convolve), None),
     "max_pooling": (lambda: gradient_of(lambda x: tf.nn.max_pool2d(x, 3, 2, "SAME")), None),
@@ -48,6 +59,9 @@ CASES = {
     "in_loop": (lambda: gradient_of(lambda x: tf.map_fn(convolve, x[None])), "in a loop"),
     "small_table": (lambda: sparse_update(8), None),
     "large_table": (lambda: sparse_update(2**15), "whole table"),
+    "large_table_in_call": (lambda: tf.function(sparse_update(2**15)), "whole table"),
+    "large_convolution": (lambda: large_convolution, ONLY_ON_OLD_VERSIONS),
+    "large_matrix_in_loop": (lambda: loop_with_matrix(256), ONLY_ON_OLD_VERSIONS),
     "product": (lambda: product(tf.float32), ONLY_ON_OLD_VERSIONS),
     "bfloat16": (lambda: product(tf.bfloat16), None),
     "small_loop": (lambda: loop_with_weights(8), None),
@@ -70,3 +84,15 @@ def test_xla_runs_a_stage_unless_there_is_a_reason(name):
     kernels = AsStage(make(), tf.zeros(IMAGES.shape)).kernels
     assert kernels.xla == (reason is None)
     assert reason is None or reason in kernels.reason
+
+
+def test_grappler_fuses_a_dense_layer_on_tensorflows_kernels(tmp_path):
+    weights, bias = tf.Variable(tf.ones([4, 4])), tf.Variable(tf.ones([4]))
+    rows = tf.ones([4, 4])
+    stage = AsStage(
+        lambda x: tf.nn.relu(tf.nn.bias_add(x @ weights, bias)), rows, jit_compile=False
+    )
+    with tf.profiler.experimental.Profile(str(tmp_path)):
+        stage(rows)
+    (trace,) = tmp_path.rglob("*.xplane.pb")
+    assert b"FusedMatMul" in trace.read_bytes()

@@ -8,6 +8,7 @@ from tfper._xla import internals
 
 _LARGE_ELEMENTS = 2**18
 _MANY_FLOPS = 4e8
+_MANY_FLOPS_OF_CONVOLUTIONS = 1.5e8
 _MANY_WEIGHTS_IN_LOOP = 2**16
 _SLOW_ON_CPU = "Depthwise", "Conv3D", "MaxPool3DGrad"
 
@@ -72,19 +73,30 @@ def _is_image_gradient(op: tf.Operation) -> bool:
 
 def _updates_rows_of_large_table(graph: Graph) -> bool:
     """Such are an embedding's updates by SGD or Adagrad. Adam passes over the table anyway."""
-    writes = [op for op in graph.ops if graphs.is_write(op)]
-    whole = {op.inputs[0].ref() for op in writes if not graphs.is_sparse_write(op)}
-    tables = [op.inputs[0] for op in writes if op.inputs[0].ref() not in whole]
-    return any(internals.spec_of(x).shape.num_elements() >= _LARGE_ELEMENTS for x in tables)
+    writes = [(op, inputs[0]) for op, inputs in graph.walk_with_inputs() if graphs.is_write(op)]
+    whole = {handle.ref() for op, handle in writes if not graphs.is_sparse_write(op)}
+    tables = [handle for _, handle in writes if handle.ref() not in whole]
+    sizes = [
+        internals.spec_of(x).shape.num_elements() for x in filter(internals.is_variable, tables)
+    ]
+    return any((size or 0) >= _LARGE_ELEMENTS for size in sizes)
 
 
 def _has_large_products(graph: Graph) -> bool:
-    """The shapes inside a loop are often unknown, so there it goes by the weights."""
-    loops = [op for op in graph.ops if op.type in graphs.LOOPS]
-    handles = [x for loop in loops for x in loop.inputs if x.dtype == tf.resource]
-    weights = [internals.spec_of(x).shape for x in handles if internals.is_variable(x)]
-    has_large_loop = any((x.num_elements() or 0) >= _MANY_WEIGHTS_IN_LOOP for x in weights)
-    return has_large_loop or sum(map(_flops, graph.walk())) >= _MANY_FLOPS
+    """The shapes inside a loop are often unknown, so there it goes by the weights.
+
+    A cell's loop takes them as variables, and that of Keras' `LSTM` or `GRU` as matrices.
+    """
+    taken = [
+        x for op, inputs in graph.walk_with_inputs() if op.type in graphs.LOOPS for x in inputs
+    ]
+    handles = [x for x in taken if x.dtype == tf.resource and internals.is_variable(x)]
+    shapes = [internals.spec_of(x).shape for x in handles]
+    shapes += [x.shape for x in taken if x.dtype.is_floating and x.shape.rank == 2]
+    has_large_loop = any((x.num_elements() or 0) >= _MANY_WEIGHTS_IN_LOOP for x in shapes)
+    convolutions = [op for op in graph.walk() if op.type.startswith("Conv")]
+    has_large_convolutions = sum(map(_flops, convolutions)) >= _MANY_FLOPS_OF_CONVOLUTIONS
+    return has_large_loop or has_large_convolutions or sum(map(_flops, graph.walk())) >= _MANY_FLOPS
 
 
 def _flops(op: tf.Operation) -> int:

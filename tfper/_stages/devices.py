@@ -55,7 +55,7 @@ class DeviceFunction:
         self._counter = None if tuning.for_device(device).on_cpu else counter
         with tf.device(device):
             trace = graphs.trace("program", function, specs, xla)
-        self._call = internals.DirectCall(trace)
+        self._call = internals.DirectCall(trace, is_compiled=xla)
 
         variables, assigned = internals.variables_of(trace)
         foreign = {key: x for key, x in variables.items() if x.device != device}

@@ -74,6 +74,19 @@ class Graph:
             yield op
             yield from self.within(op)
 
+    def walk_with_inputs(self) -> Iterator[tuple[tf.Operation, list[tf.Tensor]]]:
+        """Like `walk`. An input that a body is given is replaced by the outermost such tensor.
+
+        Only that knows the shape of a variable.
+        """
+        for op in self.ops:
+            yield op, list(op.inputs)
+            for body in self.bodies(op):
+                pairs = zip(reversed(body.inputs), reversed(op.inputs), strict=False)
+                given = {inner.ref(): outer for inner, outer in pairs}
+                for inner_op, inputs in body.walk_with_inputs():
+                    yield inner_op, [given.get(x.ref(), x) for x in inputs]
+
     def is_used(self, op: tf.Operation) -> bool:
         """Whether a result of `op` is needed, and not only its effect."""
         return bool(self.users[op]) or any(output.op is op for output in self.outputs)

@@ -203,13 +203,19 @@ def _function(op: tf.Operation, name: str) -> Any:
     return graph._get_function(name)
 
 
+def _grappler_attributes() -> tuple[Any, ...]:
+    """Without these, an eager call skips Grappler, which fuses a product with its bias and ReLU."""
+    return "config_proto", context.context().function_call_options.config_proto_serialized
+
+
 class DirectCall:
     """Calls a concrete function with a flat list of tensors: its arguments, then its captures.
 
     `tf.function` takes longer to match its arguments than most programs take to run.
     """
 
-    def __init__(self, trace: Any) -> None:
+    def __init__(self, trace: Any, is_compiled: bool = True) -> None:
+        self._attributes = None if is_compiled else _grappler_attributes()
         self.trace, self._name, self._count = trace, trace.name.decode(), len(trace.outputs)
         results = trace.structured_outputs
         flat = tf.nest.flatten(results)
@@ -230,7 +236,9 @@ class DirectCall:
         current = context.context()
         place = current._handle, device or current.device_name
         try:
-            results = pywrap_tfe.TFE_Py_Execute(*place, self._name, inputs, None, self._count)
+            results = pywrap_tfe.TFE_Py_Execute(
+                *place, self._name, inputs, self._attributes, self._count
+            )
         except core._NotOkStatusException as error:
             raise core._status_to_exception(error) from None
         if not results or self._is_tensor:
