@@ -30,6 +30,8 @@ nav:
       - data.md
       - actors.md
       - tf_agents.md
+      - subclasses.md
+      - schedules.md
       - kernels.md
       - keras.md
       - options.md

@@ -1,9 +1,10 @@
 """The DQN agent that the TF-Agents examples train on CartPole."""
 
+import gym
 import tensorflow as tf
 import tf_keras
 from tf_agents.agents.dqn import dqn_agent
-from tf_agents.environments import tf_environment
+from tf_agents.environments import py_environment, suite_gym, tf_environment
 from tf_agents.networks import sequential
 from tf_agents.policies import tf_policy
 from tf_agents.trajectories import time_step as ts
@@ -41,6 +42,13 @@ class Dqn:
     def act(self, observations: tf.Tensor) -> tf.Tensor:
         """Returns the greedy actions."""
         return tf.argmax(self._network(observations)[0], axis=1)
+
+
+def load_cartpole(seed: int) -> py_environment.PyEnvironment:
+    """TF-Agents applies the time limit here. `suite_gym.load` would give that as a terminal."""
+    game = gym.make("CartPole-v1").unwrapped
+    game.reset(seed=seed)
+    return suite_gym.wrap_env(game, max_episode_steps=500)
 
 
 def play_step(

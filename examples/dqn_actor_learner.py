@@ -11,11 +11,9 @@ import dqn
 import report
 import tf_keras
 from absl import app, flags
-from tf_agents.environments import suite_gym
 from tf_agents.policies import py_tf_eager_policy
 from tf_agents.train import actor
 from tf_agents.train.utils import spec_utils
-from tf_agents.utils import common
 
 import tfper
 
@@ -30,8 +28,7 @@ STEPS_PER_TURN = 10
 
 def main(_: list[str]) -> None:
     tf_keras.utils.set_random_seed(SEED.value)
-    env = suite_gym.load("CartPole-v1")
-    env.gym.reset(seed=SEED.value)
+    env = dqn.load_cartpole(SEED.value)
     _, action_spec, time_step_spec = spec_utils.get_tensor_specs(env)
     model = dqn.Dqn(time_step_spec, action_spec, STEPS.value)
     agent, step = model.agent, model.agent.train_step_counter
@@ -39,13 +36,14 @@ def main(_: list[str]) -> None:
     buffer = tfper.TFPrioritizedReplayBuffer(
         agent.collect_data_spec, 1, 100_000, windows="transitions"
     )
-    learner = tfper.PrioritizedLearner(ROOT.value, step, agent, buffer, BATCH_SIZE.value)
+    # It saves the agent and the buffer after each round, and restores both here.
+    learner = tfper.PrioritizedLearner(
+        ROOT.value, step, agent, buffer, BATCH_SIZE.value, checkpoint_interval=ROUND.value
+    )
     policy = py_tf_eager_policy.PyTFEagerPolicy(agent.collect_policy, use_tf_function=True)
     observer = tfper.PyObserver(buffer)
     collector = actor.Actor(env, policy, step, STEPS_PER_TURN, observers=[observer])
 
-    # The Learner's own checkpoint leaves out the buffer. This one restores both to the same moment.
-    checkpointer = common.Checkpointer(f"{ROOT.value}/resume", 2, agent=agent, buffer=buffer)
     print(f"Starting at step {int(step)} with {int(buffer.num_frames())} frames", flush=True)
 
     while buffer.num_frames() < 1000:
@@ -57,7 +55,8 @@ def main(_: list[str]) -> None:
         while step < round_end:
             collector.run()
             learner.run(STEPS_PER_TURN)
-        checkpointer.save(step)
+        for trigger in learner.triggers:  # The last round may be shorter.
+            trigger(int(step), force_trigger=True)
         frames, score = int(buffer.num_frames()), report.gym_score(model.act, episodes=20)
         print(f"Saved at step {int(step)} with {frames} frames, return {score:.0f}", flush=True)
 

@@ -12,7 +12,7 @@ import report
 import tf_keras
 from absl import app, flags
 from tf_agents.drivers import dynamic_step_driver
-from tf_agents.environments import suite_gym, tf_py_environment
+from tf_agents.environments import tf_py_environment
 from tf_agents.utils import common
 
 import tfper
@@ -26,9 +26,7 @@ CURVE = flags.DEFINE_string("curve", "dqn_cartpole.png", "Where to save the lear
 
 def main(_: list[str]) -> None:
     tf_keras.utils.set_random_seed(SEED.value)
-    gym_env = suite_gym.load("CartPole-v1")
-    gym_env.gym.reset(seed=SEED.value)
-    env = tf_py_environment.TFPyEnvironment(gym_env)
+    env = tf_py_environment.TFPyEnvironment(dqn.load_cartpole(SEED.value))
     model = dqn.Dqn(env.time_step_spec(), env.action_spec(), STEPS.value)
     agent = model.agent
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 import tf_keras
 from absl import app, flags
 from tf_agents.drivers import dynamic_step_driver
-from tf_agents.environments import batched_py_environment, suite_gym, tf_py_environment
+from tf_agents.environments import batched_py_environment, tf_py_environment
 from tf_agents.utils import common
 
 import tfper
@@ -53,10 +53,7 @@ def main(_: list[str]) -> None:
     seeds = strategy.experimental_distribute_values_from_function(
         lambda context: 1000 * SEED.value + context.replica_id_in_sync_group
     )
-    gym_envs = []
-    for seed in strategy.experimental_local_results(seeds):
-        gym_envs.append(suite_gym.load("CartPole-v1"))
-        gym_envs[-1].gym.reset(seed=int(seed))
+    gym_envs = [dqn.load_cartpole(int(seed)) for seed in strategy.experimental_local_results(seeds)]
     env = tf_py_environment.TFPyEnvironment(
         batched_py_environment.BatchedPyEnvironment(gym_envs, multithreading=False)
     )

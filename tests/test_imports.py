@@ -1,3 +1,4 @@
+import ast
 import importlib
 import inspect
 import re
@@ -5,9 +6,12 @@ import sys
 
 import pytest
 import tensorflow as tf
+from tf_agents.agents import data_converter
+from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuffer
+from tf_agents.train import Learner
 
 import tfper
-from tests.support import processes
+from tests.support import agents, processes
 from tfper import _install
 
 
@@ -57,13 +61,40 @@ def test_one_module_uses_private_interfaces_and_asks_for_the_version():
     assert {path.name for path in sources if private.search(path.read_text())} == knowing
 
 
+def test_one_module_uses_the_private_names_of_tf_agents(tmp_path):
+    counter = tf.Variable(0, dtype=tf.int64)
+    objects = [make(train_step_counter=counter) for make in agents.KINDS.values()]
+    objects += [agent.collect_policy for agent in objects]
+    objects += [TFUniformReplayBuffer(tf.TensorSpec([]), 1), data_converter]
+    objects += [Learner(str(tmp_path), counter, objects[0])]
+    theirs = {name for x in objects for name in dir(x) if re.match("_[a-z]", name)}
+
+    def names_in(path):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        attributes = [x for x in nodes if isinstance(x, ast.Attribute)]
+        of_others = {x.attr for x in attributes if ast.unparse(x.value) not in ("self", "super()")}
+        return of_others | {x.value for x in nodes if isinstance(x, ast.Constant)}
+
+    sources = (processes.ROOT / "tfper" / "_agents").rglob("*.py")
+    used = {path.name: names_in(path) & theirs for path in sources}
+    assert [name for name in used if used[name]] == ["private.py"], used
+    assert len(used["private.py"]) > 20
+
+
+def test_another_version_of_tf_agents_is_refused(monkeypatch):
+    monkeypatch.setattr("tf_agents.__version__", "0.20.0")
+    monkeypatch.delitem(sys.modules, "tfper._agents", raising=False)
+    with pytest.raises(ImportError, match=r"TF-Agents 0\.19, not 0\.20\.0\. Run: pip install"):
+        importlib.import_module("tfper._agents")
+
+
 def test_each_folder_imports_only_those_above_it_in_the_architecture():
     page = (processes.ROOT / "docs" / "architecture.md").read_text()
     order = re.findall(r"^\| `(_\w+)`", page, re.MULTILINE)
     folders = [path for path in (processes.ROOT / "tfper").glob("_[a-z]*") if path.is_dir()]
     assert {folder.name for folder in folders} == {*order}
     for folder in folders:
-        text = "".join(path.read_text() for path in folder.glob("*.py"))
+        text = "".join(path.read_text() for path in folder.rglob("*.py"))
         imported = {*re.findall(r"from tfper\.(_\w+)", text)}
         assert imported <= {*order[: order.index(folder.name) + 1]}, folder.name
 

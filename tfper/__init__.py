@@ -13,7 +13,6 @@ from tfper._datasets.exports import to_d4rl, to_minari
 from tfper._datasets.minari import from_minari
 from tfper._datasets.rlds import from_rlds
 from tfper._inputs.frame_stack import FrameStack
-from tfper._math.returns import n_step_return
 from tfper._math.weights import importance_weights, sequence_priority
 from tfper._sampling.draws import SampleInfo
 from tfper._shard.stats import ReplayStats
@@ -35,7 +34,7 @@ _ADAPTER += ["agent_specs", "make_act", "make_train_step"]
 __all__ = ["FrameStack", "PrioritizedReplay", "ReplayStats", "SampleInfo", "Transitions"]
 __all__ += ["Inbox", "PyObserver", "Writer", "record"]
 __all__ += ["from_d4rl", "from_minari", "from_rlds", "to_d4rl", "to_minari"]
-__all__ += ["importance_weights", "n_step_return", "relabel", "sequence_priority", "when"]
+__all__ += ["importance_weights", "relabel", "sequence_priority", "when"]
 __all__ += ["MaxTree", "MinTree", "SumTree"]
 
 

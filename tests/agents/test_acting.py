@@ -9,8 +9,6 @@ from tf_agents.networks import q_rnn_network
 import tfper
 from tests.support import agents
 
-ROWS = np.tile([1.0, 0.0], (256, 1))
-
 
 def preferring_0(**options):
     agent = agents.dqn(**options)
@@ -61,24 +59,21 @@ def test_it_carries_a_state_as_one_would_by_hand():
             act(*arguments)
 
 
-@pytest.mark.parametrize("kind", ["number", "tensor", "variable", "numpy", "temperature"])
-def test_it_follows_a_schedule(kind):
-    step, counter = 0, tf.Variable(np.int64(0))
-    decay = tf_keras.optimizers.schedules.PolynomialDecay(1.0, 1, 0.0)
+@pytest.mark.parametrize("name", ["td3", "ddpg"])
+def test_each_row_gets_noise_of_its_own(name):
+    """DDPG's noise keeps nine tenths of its last value, in each row."""
     options = {
-        "number": {"epsilon_greedy": lambda: 1 - step},
-        "tensor": {"epsilon_greedy": lambda: decay(step)},
-        "variable": {"epsilon_greedy": lambda: decay(counter)},
-        "numpy": {"epsilon_greedy": lambda: max(0, 1 - counter.numpy())},
-        "temperature": {
-            "epsilon_greedy": None,
-            "boltzmann_temperature": lambda: 100 ** (1 - 2 * step),
-        },
+        "td3": {"exploration_noise_std": 0.01},
+        "ddpg": {"ou_stddev": 0.01, "ou_damping": 0.1},
     }
-    act = tfper.make_act(preferring_0(**options[kind]).collect_policy)
-    assert 0.35 < act(ROWS).mean() < 0.65
-    counter.assign(step := 1)
-    assert not act(ROWS).any()
+    agent = agents.KINDS[name](**options[name])
+    act, rows = tfper.make_act(agent.collect_policy), np.zeros([2000, 2])
+    first, second = (act(rows)[:, 0] for _ in range(2))
+    assert first.std() == pytest.approx(0.01, rel=0.1)
+    assert np.polyfit(first, second, 1)[0] == pytest.approx(0.9 * (name == "ddpg"), abs=0.1)
+    assert act(rows[0]).shape == (1,)
+    own = agent.collect_policy.action(agents.time_step.restart(tf.zeros([2, 2]), 2)).action
+    assert own[0] == own[1]
 
 
 @pytest.mark.slow

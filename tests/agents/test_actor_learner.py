@@ -53,3 +53,25 @@ def test_the_observer_takes_batched_and_unbatched_steps(count, with_actor):
     np.testing.assert_array_equal(
         buffer.priorities(np.arange(4)), abs(observations[..., 0]).ravel()
     )
+
+
+@pytest.mark.slow
+def test_the_learner_resumes_with_its_buffer(tmp_path):
+    def start(prepare, **options):
+        agent = agents.dqn(train_step_counter=(counter := common.create_variable("step")))
+        buffer = tfper.TFPrioritizedReplayBuffer(
+            agent.collect_data_spec, 1, 8, samplers={"other": {}}
+        )
+        prepare(buffer)
+        both, options = [buffer, buffer.samplers["other"]], {"checkpoint_interval": 2, **options}
+        learner = tfper.PrioritizedLearner(str(tmp_path), counter, agent, both, [2, 2], **options)
+        return learner, buffer
+
+    learner, first = start(lambda buffer: agents.fill(buffer, [1, 3, 0]))
+    learner.run(4)
+    assert len(list(tmp_path.glob("train/replay_buffer_checkpoints/*/*.index"))) == 1
+    learner, resumed = start(lambda buffer: agents.fill(buffer, [7]))
+    assert learner.train_step == 4 and len(resumed) == 3
+    np.testing.assert_array_equal(resumed.priorities([0, 1]), first.priorities([0, 1]))
+    assert len(start(lambda buffer: None, checkpoint_buffer=False)[1]) == 0
+    assert len(start(lambda buffer: buffer.clear())[1]) == 0

@@ -39,9 +39,9 @@ def test_the_loss_is_that_on_the_joined_batch_and_each_buffer_gets_its_own_error
     experience = tf.nest.map_structure(lambda *x: tf.concat(x, 0), *[x[1] for x in drawn])
     weights = tf.concat([info.weights for *_, info in drawn], 0)
     twin = make()
-    trainer = trainers.trainer_for(twin, False)
+    trainer = trainers.class_for(twin)(twin, needs_errors=True)
     tf.random.set_seed(0)
-    expected, errors = trainer(twin, experience, weights)
+    expected, errors = trainer.train(experience, weights)
     assert (
         float(loss) == pytest.approx(float(expected.loss), rel=1e-5)
         and len({*weights.numpy()}) == 3

@@ -2,14 +2,18 @@
 
 import types
 
+import gym as old_gym
 import gymnasium as gym
 import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
 from gymnasium import spaces
+from tf_agents.agents import Td3Agent
+from tf_agents.agents.ddpg import critic_network
 from tf_agents.agents.dqn import dqn_agent
 from tf_agents.agents.sac import sac_agent
+from tf_agents.environments import suite_gym
 from tf_agents.networks import q_network
 from tf_agents.specs import BoundedTensorSpec
 from tf_agents.trajectories import time_step, trajectory
@@ -192,11 +196,54 @@ def test_the_specs_have_the_bounds_of_one_environment():
     )
     envs = gym.vector.SyncVectorEnv([lambda: Wandering(spaces.MultiDiscrete([3, 4]), seen)] * 2)
     steps, actions = tfper.agent_specs(envs)
-    parts = BoundedTensorSpec([], tf.int64, 2, 4), BoundedTensorSpec([2], tf.int8, 0, 1)
+    parts = BoundedTensorSpec([], tf.int64, 2, 4), BoundedTensorSpec([2], tf.int32, 0, 1)
     assert steps.observation == {"a": BoundedTensorSpec([2], tf.float32, -1, 1), "b": parts}
     assert actions == BoundedTensorSpec([2], tf.int64, 0, [2, 3])
     with pytest.raises(TypeError, match="Gymnasium environment or a MinariDataset"):
         tfper.agent_specs("CartPole-v1")
+
+
+@pytest.mark.parametrize(
+    "seen",
+    [
+        spaces.MultiBinary(3),
+        spaces.Box(-1, 1, (3, 3), np.int8),
+        *[spaces.Box(0, 1, (2,), x) for x in (bool, np.uint8, np.int16, np.uint16, np.uint32)],
+        spaces.Box(-128, 127, (2,), np.int8),
+        spaces.Box(-1, 1, (2,), np.float16),
+        spaces.MultiDiscrete([2, 3], np.int8),
+    ],
+    ids=repr,
+)
+@pytest.mark.variants
+def test_a_dqn_trains_on_any_type_of_observation(seen):
+    env = tfper.record(Wandering(spaces.Discrete(2), seen), 64, chunk=64)
+    steps, actions = tfper.agent_specs(env)
+    network = q_network.QNetwork(steps.observation, actions, fc_layer_params=())
+    agent = dqn_agent.DqnAgent(steps, actions, network, agents.sgd())
+    play(env)
+    act = tfper.make_act(agent.collect_policy, tfper.make_train_step(agent, env.replay, 8))
+    assert act(seen.sample()) in (0, 1) and act.loss_info.loss > 0
+    assert env.replay.data_spec["observation"].dtype == seen.dtype
+
+
+def test_no_action_leaves_a_space_of_float64():
+    """In float32, the nearest to 0.1 lies above it, and the nearest to 0.7 below it."""
+    space = spaces.Box(np.array([-0.1, 0.7, -1]), np.array([0.1, 0.9, 1]), dtype=np.float64)
+    _, spec = tfper.agent_specs(Wandering(space))
+    critic = critic_network.CriticNetwork((agents.TIME_STEP.observation, spec))
+    agent = agents.actor_critic(Td3Agent, critic, spec, exploration_noise_std=1.0)
+    actions = tfper.make_act(agent.collect_policy)(np.zeros([200, 2]))
+    assert all(action in space for action in actions)
+    np.testing.assert_allclose([actions.min(0), actions.max(0)], [space.low, space.high], 1e-6)
+
+
+def test_an_environment_of_the_old_gym_is_named():
+    old = old_gym.make("CartPole-v1")
+    for env in old, suite_gym.wrap_env(old):
+        for call in tfper.agent_specs, lambda env: tfper.record(env, 8):
+            with pytest.raises(TypeError, match=r"the old Gym.*gymnasium\.make"):
+                call(env)
 
 
 def test_what_does_not_fit_the_agent_is_named():

@@ -378,9 +378,8 @@ def test_weights_of_1_0_0_0_give_the_gradient_of_the_first_row(kind, shape):
         )
         before = [variable.numpy() for variable in agent.trainable_variables]
         batch = tf.nest.map_structure(lambda x: tf.gather(x, rows), batch)
-        trainers.trainer_for(agent, applies_weights=False)(
-            agent, batch, tf.constant([1.0, 0, 0, 0])
-        )
+        trainer = trainers.class_for(agent)(agent, needs_errors=True)
+        trainer.train(batch, tf.constant([1.0, 0, 0, 0]))
         after = agent.trainable_variables
         return np.concatenate([np.ravel(a - b) for a, b in zip(after, before, strict=True)])
 

@@ -175,6 +175,7 @@ class Machine(stateful.RuleBasedStateMachine):
         for own, other in zip((self.buffer, self.model), source, strict=True):
             own.clear()
             own.copy_from(other)
+        self.buffer.continue_episodes()
 
     @stateful.rule(data=st.data(), errors=st.lists(ERRORS, min_size=4, max_size=4))
     def update(self, data, errors):
@@ -242,6 +243,7 @@ class Machine(stateful.RuleBasedStateMachine):
     @stateful.rule()
     def clear(self):
         self.buffer.clear()
+        self.buffer.continue_episodes()
         self.model.clear()
 
     @stateful.rule()
@@ -252,6 +254,7 @@ class Machine(stateful.RuleBasedStateMachine):
         else:
             self.buffer = self.build()  # One that is in use would number its keys anew.
             tf.train.Checkpoint(buffer=self.buffer).read(f"{self.folder}/saved").assert_consumed()
+            self.buffer.continue_episodes()
             (self.model, self.step_types, self.stacks), self.saved = self.saved, None
 
     @stateful.invariant()

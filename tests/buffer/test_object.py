@@ -18,10 +18,10 @@ def test_repr_shows_size_fill_memory_fields_and_changed_options():
     spec = {**buffers.FLAGS, "pixels": tf.TensorSpec([1024], tf.uint8)}
     buffer = tfper.PrioritizedReplay(spec, 2, 1000, autoreset="next_step", epsilon=1e-6, alpha=0.7)
     buffer.add_batch({n: np.zeros([2, *s.shape], s.dtype.as_numpy_dtype) for n, s in spec.items()})
-    buffer.beta = 1
+    buffer.beta = 0.5
     assert repr(buffer) == (
         "<PrioritizedReplay: 2 of 2,000 frames, 2.1 MB\n"
-        "  options: batch_size=2, max_length=1000, alpha=0.7, beta=1.0, autoreset='next_step'\n"
+        "  options: batch_size=2, max_length=1000, alpha=0.7, beta=0.5, autoreset='next_step'\n"
         "  fields: pixels: uint8[1024], terminated: bool[], truncated: bool[]>"
     )
     assert b": 2,000 frames" in tf.function(lambda: repr(buffer), autograph=False)().numpy()
@@ -68,6 +68,26 @@ def test_an_assigned_beta_is_copied_and_outlasts_a_clear_and_a_restore(tmp_path)
         assert (each.beta, each.samplers["model"].beta) == (0.9, 0)
 
 
+def test_a_checkpoint_holds_an_assigned_beta(tmp_path):
+    saved, restored = (numbers(8, beta=0.4, samplers={"model": {"beta": 0.4}}) for _ in range(2))
+    saved.beta, saved.samplers["model"].beta, restored.beta = 0.9, 0, 0.7
+    path = tf.train.Checkpoint(buffer=saved).write(f"{tmp_path}/saved")
+    tf.train.Checkpoint(buffer=restored).read(path).assert_consumed()
+    assert (restored.beta, restored.samplers["model"].beta) == (0.9, 0)
+
+
+@pytest.mark.parametrize("kind", ["variable", "callable", "method"])
+def test_the_schedule_of_beta_can_be_assigned_again(kind):
+    variable = tf.Variable(0.5)
+    schedule = {"variable": variable, "callable": lambda: variable, "method": variable.read_value}
+    buffer = add(numbers(8, beta=schedule[kind]), [1, 4])
+    traced = buffers.InMode("graph", buffer)
+    buffer.beta = 1
+    assert by_item(traced, "weights") == pytest.approx({0: 1, 1: 0.25})
+    buffer.beta = variable.read_value if kind == "method" else schedule[kind]
+    assert by_item(traced, "weights") == pytest.approx({0: 1, 1: 0.5})
+
+
 def test_an_assigned_beta_leaves_the_weights_of_lap_at_1():
     buffer = add(numbers(8, prioritization="lap"), [1, 4])
     buffer.beta = 1
@@ -80,7 +100,7 @@ def test_a_bad_exponent_is_refused(name, value):
     buffer = numbers(8)
     with pytest.raises((TypeError, ValueError), match=name):
         setattr(buffer, name, value)
-    assert (buffer.alpha, buffer.beta) == (1, 0.4)
+    assert (buffer.alpha, buffer.beta) == (1, 1)
 
 
 def test_a_dataset_follows_the_priorities():

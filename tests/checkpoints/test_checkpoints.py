@@ -68,7 +68,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, change, cause):
     assert buffers.state(other) == before
 
 
-def test_beta_is_not_saved_and_a_late_buffer_is_restored(tmp_path):
+def test_a_schedule_of_beta_is_not_saved_and_a_late_buffer_is_restored(tmp_path):
     path = write(tmp_path, add(numbers(2, beta=tf.Variable(0.5)), [1, 4]))
     late = tf.train.Checkpoint()
     status = late.read(path)

@@ -30,6 +30,13 @@ def counting(steps, **more):
     return {name: values for name, values in arrays.items() if values is not None}
 
 
+def test_dones_without_time_limits_get_a_warning(recwarn):
+    tfper.from_d4rl(BASE | {"dones": TERMINAL | LIMIT, "timeouts": LIMIT})
+    assert not [x for x in recwarn if "terminal" in str(x.message)]
+    with pytest.warns(UserWarning, match=r"only dones, so each end counts as a terminal.*timeouts"):
+        tfper.from_d4rl(BASE | {"dones": TERMINAL | LIMIT})
+
+
 LAYOUTS = {
     "d3rlpy 1": {
         "terminals": 1.0 * TERMINAL,

@@ -9,7 +9,7 @@ from tf_agents.metrics import tf_metrics
 from tf_agents.policies import random_tf_policy
 
 import tfper
-from tests.support import buffers, processes
+from tests.support import agents, buffers, processes
 from tests.support.marks import needs_keras_3
 
 
@@ -43,6 +43,20 @@ def test_the_code_that_logs_returns_agrees_with_the_metric():
     for _ in range(100):
         log(metric(play()))
     assert float(names["total"] / names["episodes"]) == pytest.approx(float(metric.result()))
+
+
+@pytest.mark.slow
+def test_the_code_on_subclasses_adds_its_penalty():
+    """Both actions are worth 0 at first, so each row's penalty is log 2."""
+    plain = agents.dqn()
+    names = {"tf": tf, "tfper": tfper, "DqnAgent": type(plain), "buffer": agents.prepared(plain)}
+    names |= {"time_step_spec": agents.TIME_STEP, "action_spec": agents.CHOICE}
+    names |= {"network": plain._q_network, "optimizer": agents.sgd()}
+    names |= {"counter": plain.train_step_counter}
+    names["buffer"].beta = 0
+    exec(*code_in("docs/subclasses.md"), names)
+    loss_info = names["train"]()
+    assert float(loss_info.loss) == pytest.approx(np.mean(loss_info.extra.td_loss) + np.log(2))
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import collections
 import math
 import re
+import types
 from functools import partial
 
 import keras
@@ -217,11 +218,14 @@ def test_episodes_that_are_not_followed_are_crossed_only_on_request(name):
         assert not tfper.PrioritizedReplay(buffer.data_spec, 1, 8, windows="any").can_sample(2)
 
 
-def test_a_schedule_that_a_trace_would_freeze_is_refused():
-    buffer = add(numbers(8, beta=lambda: 1.0), [1, 4])
+@pytest.mark.parametrize("kind", ["number", "tensor"])
+def test_a_schedule_that_a_trace_would_freeze_is_refused(kind):
+    python = types.SimpleNamespace(beta=1.0)
+    schedule = {"number": lambda: python.beta, "tensor": lambda: tf.constant(python.beta)}[kind]
+    buffer = add(numbers(8, beta=schedule), [1, 4])
     assert buffer.sample(5)[1].weights[-1] == 0.25
-    for call in lambda: buffer.sample(5), lambda: tfper.importance_weights([1.0], lambda: 1.0):
-        with pytest.raises(TypeError, match=r"beta returned 1\.0.*tf\.Variable"):
+    for call in lambda: buffer.sample(5), lambda: tfper.importance_weights([1.0], schedule):
+        with pytest.raises(TypeError, match=r"beta takes its value from Python.*tf\.Variable"):
             tf.function(call, autograph=False)()
 
 

@@ -73,6 +73,33 @@ def test_any_mix_of_steps_and_resets_on_one_environment(wrapper):
     assert drawn_steps(env.replay) == set(inner.log) and len(inner.log) > 80
 
 
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+def test_steps_without_a_reset_raise(name):
+    env = tfper.record(gym.make(name, max_episode_steps=30), 64, chunk=64)
+    action = np.ones(env.action_space.shape, env.action_space.dtype)
+    env.reset(seed=0)
+    with pytest.raises(gym.error.ResetNeeded, match="Call reset"):
+        for _ in range(40):
+            env.step(action)
+    env.reset(), env.step(action)
+
+    env = tfper.record(gym.wrappers.Autoreset(gym.make(name, max_episode_steps=1)), 64, chunk=64)
+    env.reset(seed=0)
+    assert sum(env.step(action)[3] for _ in range(20)) == 10
+
+
+def test_one_step_episodes_with_resets_are_no_missing_reset():
+    envs = gym.make_vec(
+        "CartPole-v1", 2, "sync", {"autoreset_mode": "Disabled"}, max_episode_steps=1
+    )
+    for env in envs, gym.make("CartPole-v1", max_episode_steps=1):
+        env = tfper.record(env, 64, chunk=64)
+        for _ in range(10):
+            env.reset(), env.step(env.action_space.sample())
+        env.flush()
+        assert env.replay.stats().drawable_windows == 10 * env.replay.batch_size
+
+
 @pytest.mark.slow
 def test_a_time_limit_is_usable_at_once_and_its_reward_is_drawn():
     mode = {"autoreset_mode": AutoresetMode.SAME_STEP}

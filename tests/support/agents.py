@@ -48,7 +48,8 @@ def half_square(targets, predictions):
 
 def dqn(kind=dqn_agent.DqnAgent, layers=(), optimizer=sgd, **options):
     network = sequential.Sequential([*layers, linear(2)])
-    return kind(TIME_STEP, CHOICE, network, optimizer(), td_errors_loss_fn=half_square, **options)
+    options = {"td_errors_loss_fn": half_square, **options}
+    return kind(TIME_STEP, CHOICE, network, optimizer(), **options)
 
 
 class Critic(network.Network):
@@ -60,11 +61,12 @@ class Critic(network.Network):
         return (self.dense(inputs[0]) + 0 * inputs[1])[:, 0], network_state
 
 
-def stochastic_actor(actions=FORCE):
+def stochastic_actor(actions=FORCE, **options):
     return actor_distribution_network.ActorDistributionNetwork(
         TIME_STEP.observation,
         actions,
         continuous_projection_net=tanh_normal_projection_network.TanhNormalProjectionNetwork,
+        **options,
     )
 
 
@@ -80,8 +82,7 @@ def actor_critic(kind, critic, actions=FORCE, optimizer=sgd, **options):
         critic_network=critic,
         actor_optimizer=optimizer(),
         critic_optimizer=optimizer(),
-        td_errors_loss_fn=half_square,
-        **{"gamma": 0} | options,
+        **{"gamma": 0, "td_errors_loss_fn": half_square} | options,
     )
 
 

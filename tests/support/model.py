@@ -38,7 +38,7 @@ class Model:
     batch_size: int
     max_length: int
     alpha: float = 0.6
-    beta: float = 0.4
+    beta: float = 1.0
     epsilon: float = 1e-6
     windows: str = "n_step"
     normalize: str = "batch"

@@ -41,7 +41,7 @@ FUTURE = range(12, 15)
 
 def build(kinds=tuple(OPTIONS), **changes):
     buffers = {
-        n: tfper.PrioritizedReplay(SPEC, 2, LENGTHS.get(n, 7), **OPTIONS[n], **changes)
+        n: tfper.PrioritizedReplay(SPEC, 2, LENGTHS.get(n, 7), **OPTIONS[n], beta=0.4, **changes)
         for n in kinds
     }
     return buffers, tf.train.Checkpoint(**buffers)

@@ -2,7 +2,8 @@
 
 import tensorflow as tf
 
-from tfper._stages.runner import LastStage
+from tfper._python.values import PythonValues
+from tfper._stages.last_stage import LastStage
 from tfper._stages.seeding import RandomStream
 from tfper._stages.stage import UserStage
 
@@ -20,7 +21,7 @@ class AsStage:
 
         stage = UserStage("test", run, device, ("inputs",), ("results",), random, is_stock=True)
         specs = [tf.TensorSpec.from_tensor(tf.convert_to_tensor(x)) for x in examples]
-        self._stage = LastStage(stage, {"inputs": specs}, jit_compile)
+        self._stage = LastStage(stage, {"inputs": specs}, jit_compile, PythonValues(device, []))
         self.kernels = self._stage.traced.kernels
 
     def __call__(self, *inputs):

@@ -1,5 +1,6 @@
 """A program's first eager call runs on another thread, and is like any other call."""
 
+import gc
 import threading
 
 import pytest
@@ -27,11 +28,13 @@ def test_only_the_first_call_is_handed_to_another_thread(monkeypatch):
     assert modes == [False, True, True]
 
 
-def test_a_first_call_raises_at_once_and_spoils_nothing():
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_first_call_raises_once_and_spoils_nothing():
     total = tf.Variable([0.0, 0.0])
     call = direct_call(lambda x: total.assign_add(tf.reshape(x, [2])))
     with pytest.raises(tf.errors.InvalidArgumentError):
         call([1.0, 2.0, 3.0])
+    gc.collect()
     assert tf.config.experimental.get_synchronous_execution()
     assert call([1.0, 2.0]).numpy().tolist() == [1, 2]
 

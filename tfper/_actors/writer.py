@@ -120,4 +120,4 @@ class Writer:
             raise TypeError(f"environments must be integers, not {named}. Pass their indices.")
         if not {*named} <= {*own, -1} or len({*named} - {-1}) != len(named) - named.count(-1):
             raise ValueError(f"environments is {named}, but must be distinct ones among {own}.")
-        return np.array([own.index(index) if index >= 0 else -1 for index in named], int)
+        return np.array([own.index(index) if index >= 0 else -1 for index in named], np.int64)

@@ -215,6 +215,15 @@ class Adder:
         with self.environments.as_mask(environments) as chosen:
             return sessions.after(self._placement.run_each(Shard.end_episodes, {"chosen": chosen}))
 
+    def owes_reset(self) -> tf.Tensor:
+        """Whether the next frame by hand may be a reset step, in a buffer with one shard."""
+        return self._placement.run(Shard.owes_reset)
+
+    def interrupt(self, environments: Any, owed_reset: tf.Tensor) -> Any:
+        with self.environments.as_mask(environments) as chosen:
+            done = self._placement.run(Shard.interrupt, owed_reset=owed_reset, chosen=chosen)
+            return sessions.after([done])
+
     def _require_rows(self, leaves: list[Leaf], environments: Any, axes: int = 1) -> Any:
         """Requires distinct environments, and equal sizes where a graph does not know them yet."""
         passed = contextlib.ExitStack()

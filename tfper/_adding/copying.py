@@ -90,10 +90,18 @@ def copy(source: StoredFrames, adder: Adder, target: Options, environments: Any)
     message = "source has environments of unequal length. Copy it to a buffer with lockstep=False."
     with adder.environments.require_distinct(environments), checks.require(fits, message):
         lengths = source.lengths * tf.cast(fits, tf.int32)  # XLA cannot raise, and copies nothing.
-        done = adder.add_blocks(Sequences(source.batch_size, lengths, read_block, environments))
-    if source.newest_flags is None or not target.follows_episodes:
+        owed_reset = adder.owes_reset()
+        with tf.control_dependencies([owed_reset]):
+            done = adder.add_blocks(Sequences(source.batch_size, lengths, read_block, environments))
+    if not target.follows_episodes:
         return sessions.after(done)
+
+    named = tf.range(source.batch_size) if environments is None else environments
+    filled = tf.where(lengths > 0, named, -1)
     with tf.control_dependencies([done]):
-        named = tf.range(source.batch_size) if environments is None else environments
-        ended = f.has(source.newest_flags, f.BREAK_AHEAD) & (lengths > 0)
-        return adder.end_episodes(tf.where(ended, named, -1))
+        effects = [adder.interrupt(filled, owed_reset)]
+    if source.newest_flags is not None:
+        has_ended = f.has(source.newest_flags, f.BREAK_AHEAD)
+        with tf.control_dependencies([done]):
+            effects.append(adder.end_episodes(tf.where(has_ended, filled, -1)))
+    return sessions.after(tf.nest.flatten(effects))

@@ -1,5 +1,6 @@
 """The TF-Agents adapter. Importing it imports `tf_agents`."""
 
+import importlib
 import os
 
 from tfper import _install
@@ -15,3 +16,7 @@ _install.require("tensorflow_probability", '".[agents]", in a clone of tfper.')
 _HAS_LEGACY_KERAS = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
 if not (internals.COMES_WITH_KERAS_2 or _HAS_LEGACY_KERAS):
     raise ImportError("TF-Agents needs Keras 2: set TF_USE_LEGACY_KERAS=1 before TensorFlow loads.")
+
+_VERSION = importlib.import_module("tf_agents").__version__
+if not _VERSION.startswith("0.19."):  # `private.py` has the private names that may differ.
+    raise ImportError(f"tfper needs TF-Agents 0.19, not {_VERSION}. Run: pip install {_PACKAGES}")

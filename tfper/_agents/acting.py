@@ -11,13 +11,14 @@ from tf_agents.policies import tf_policy
 from tf_agents.trajectories import StepType, time_step
 from tf_agents.utils import nest_utils
 
-from tfper._agents.schedules import Schedules
+from tfper._agents.noise import NoiseByRow
 from tfper._agents.train_step import TrainStep
 from tfper._inputs import Fields, checks
 from tfper._inputs.packing import Memory, Packer
-from tfper._stages import devices
+from tfper._python.values import PythonValues
+from tfper._stages import devices, graphs
 from tfper._stages.joining import Leaves
-from tfper._stages.runner import LastStage
+from tfper._stages.last_stage import LastStage
 from tfper._stages.seeding import RandomStream
 from tfper._stages.stage import UserStage
 from tfper._xla import Sizes, internals
@@ -31,8 +32,9 @@ def make_act(
     Printing the function shows which kernels run each of its stages, and why.
 
     Args:
-      policy: Its schedules for epsilon and temperature are followed. The function carries any
-        state, and then needs `is_first`: a bool for each row, or one for all, to start it anew.
+      policy: Its schedules, such as a callable epsilon, are followed. Each row gets exploration
+        noise of its own. The function carries any state, and then needs `is_first`: a bool for
+        each row, or one for all, to start it anew.
       train: A step from `make_train_step`. A call then trains, and acts with the new weights. The
         step's `jit_compile` chooses the kernels of both, and None counts as "auto". The function's
         `loss_info` is what the step last returned.
@@ -54,7 +56,7 @@ class Act:
     def __init__(
         self, policy: tf_policy.TFPolicy, train: TrainStep | None, train_every: int
     ) -> None:
-        self._policy, self._schedules = policy, Schedules(policy)
+        self._policy = policy
         self._runner = train.runner if train else None
         self._jit_compile = self._runner.jit_compile if self._runner else "auto"
         self._train_every, self._calls = train_every, itertools.count(1)
@@ -68,10 +70,12 @@ class Act:
         self._state: list[tf.Tensor] = []
 
         is_first_specs = [tf.TensorSpec([], tf.bool)] if self._has_state else []
-        self._packer = Packer(self._fields.specs + self._schedules.specs + is_first_specs)
+        self._packer = Packer(self._fields.specs + is_first_specs)
         self._sizes = Sizes()
         self._device = devices.device_of(policy.variables() or [tf.zeros([])])
         self._random = RandomStream(self._device)
+        self._parts = [x for x in (policy, *policy.submodules) if isinstance(x, tf_policy.TFPolicy)]
+        self._noise = NoiseByRow(self._parts, self._device)
         self._memories: dict[int, Memory] = {}
         self._stages: dict[int, LastStage] = {}
         """The stage that acts, for each number of rows."""
@@ -90,7 +94,6 @@ class Act:
             leaves = [np.asarray(leaf)[None] for leaf in leaves]
         rows = len(leaves[0])
         leaves = [np.asarray(leaf) for leaf in self._fields.check_leaves(leaves, [rows])]
-        leaves += self._schedules.current(rows)
         if self._has_state:
             leaves.append(self._check_is_first(is_first, rows))
         if padded := self._sizes.padded_size(rows):
@@ -103,9 +106,8 @@ class Act:
         return actions[0]
 
     def __str__(self) -> str:
-        stages = [*self._runner.stages] if self._runner else []
         acting = next(iter(self._stages.values()), None) or self._stage_for_one_row()
-        return "\n".join(map(str, [*stages, acting.traced]))
+        return f"{self._runner}\n{acting}" if self._runner else str(acting)
 
     def _check_is_first(self, is_first: Any, rows: int) -> np.ndarray:
         """Returns a bool for each row. The first call also makes the state."""
@@ -132,7 +134,8 @@ class Act:
         words = [] if packed["words"] is None else [packed["words"]]
         values = {"words": words, "rest": packed["rest"], "state": self._state}
         if rows not in self._stages:
-            self._stages[rows] = self._trace(values)
+            with graphs.LOCK:
+                self._stages[rows] = self._stages.get(rows) or self._trace(values)
 
         if self._runner and next(self._calls) % self._train_every == 0:
             self._last_training = self._runner.run_eagerly(values, self._stages[rows])
@@ -154,7 +157,7 @@ class Act:
         takes, gives = ("words", "rest", "state"), ("actions", "next state")
         stage = UserStage("act", self._act, self._device, takes, gives, self._random)
         specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, inputs)
-        return LastStage(stage, specs, self._jit_compile)
+        return LastStage(stage, specs, self._jit_compile, PythonValues(self._device, self._parts))
 
     def _act(
         self, words: list[tf.Tensor], rest: list[tf.Tensor], flat_state: list[tf.Tensor]
@@ -172,6 +175,6 @@ class Act:
             state = nest_utils.where(
                 is_first, self._policy.get_initial_state(rewards.shape[0]), state
             )
-        with self._schedules.set_to([values[0] for values in leaves[count:]]):
+        with self._noise.installed(rewards.shape[0]):
             action, state, _ = self._policy.action(steps, state)
         return tf.nest.flatten(action), tf.nest.flatten(state)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from tf_agents.agents import tf_agent
 from tf_agents.trajectories import policy_step, time_step, trajectory
 
-from tfper._agents import experiences, masking
+from tfper._agents import experiences, masking, private
 from tfper._agents.fitting import DictFrames
 from tfper._buffer.methods import SamplerMethods
 from tfper._inputs import Options, checks
@@ -60,7 +60,7 @@ class Batches:
         buffer, size = self.buffer, self._size
         if not self._draws_transitions:
             return buffer.sample(size, self.num_steps, fields=self._fields)
-        gamma = self._agent._gamma
+        gamma = private.gamma(self._agent)
         return buffer.sample_transitions(size, self._n_step, gamma=gamma, fields=self._fields)
 
     @property
@@ -69,7 +69,7 @@ class Batches:
 
     def prepare(self, batch: Any, info: SampleInfo) -> Batch:
         """Transforms what `sample` has returned, and gives it the form that the agent takes."""
-        buffer, gamma = self.buffer, getattr(self._agent, "_gamma", None)
+        buffer, gamma = self.buffer, private.gamma(self._agent)
         if self._transform:
             own = tf.nest.map_structure(lambda x: x, batch)  # It may change its dicts.
             if self._draws_transitions:
@@ -98,7 +98,8 @@ class Batches:
             action, info, first_type = first.action, first.policy_info, first.step_type
             # A next frame is a FIRST one only if it is zeros, after a terminal.
             last_type = tf.where(tf.equal(last.step_type, types.FIRST), types.LAST, last.step_type)
-        spec, gamma = self._agent.time_step_spec, tf.cast(self._agent._gamma, batch.discounts.dtype)
+        spec = self._agent.time_step_spec
+        gamma = tf.cast(private.gamma(self._agent), batch.discounts.dtype)
         reward = tf.cast(batch.returns, spec.reward.dtype)
         # The agent multiplies by the last gamma itself.
         discount = tf.cast(tf.math.divide_no_nan(batch.discounts, gamma), spec.discount.dtype)
@@ -167,7 +168,7 @@ def _require_n_step_agent(agent: tf_agent.TFAgent) -> None:
             'Build the buffer with windows="padded" for a recurrent DQN, and with '
             'windows="in_episode" for other agents.'
         )
-    if getattr(agent, "_gamma", None) is None:
+    if private.gamma(agent) is None:
         raise ValueError(f'{name} has no gamma for returns. Give the buffer windows="n_step".')
 
 

@@ -9,6 +9,7 @@ from tf_agents.replay_buffers import replay_buffer, table, tf_uniform_replay_buf
 from tf_agents.specs import tensor_spec
 
 from tfper._adding import copying
+from tfper._agents import private
 from tfper._buffer.replay import PrioritizedReplay
 from tfper._inputs import checks, packing
 from tfper._inputs.fields import Fields, refuse_spaces
@@ -82,14 +83,15 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
         if not isinstance(source, _UNIFORM):
             return super()._frames_to_copy(source)
         # Its public methods would read all frames at once.
-        count, length, adds = int(source._batch_size), int(source._max_length), source._last_id + 1
+        count, length, last_id, read_rows = private.uniform_contents(source)
+        adds = last_id + 1
         oldest, rows = tf.maximum(adds - length, 0), tf.range(count, dtype=tf.int64)[:, None]
 
         def read_block(start: Any, steps: int) -> dict[str, Any]:
             ids = oldest + tf.cast(start + tf.range(steps), tf.int64)
-            items = source._data_table.read(rows * length + ids % length)
+            items = read_rows(rows * length + ids % length)
             with tf.control_dependencies(values := tf.nest.flatten(items)):
-                intact = source._last_id - length < ids[0]
+                intact = last_id - length < ids[0]
             with checks.require(intact, copying.OVERWRITTEN):
                 inputs = packing.unpacked(list(map(tf.identity, values)))
             return {"inputs": inputs, "priorities": {}}
@@ -151,7 +153,7 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
             )
 
     def _explain_foreign_part(self, name: str) -> str:
-        if name != "_data_table":
+        if name != private.UNIFORM_TABLE:
             return super()._explain_foreign_part(name)
         return (
             "The checkpoint holds a TFUniformReplayBuffer, which has no priorities. Restore it "

@@ -3,21 +3,21 @@
 from typing import Any
 
 import tensorflow as tf
-from tf_agents.agents import data_converter
 from tf_agents.trajectories import trajectory
 
+from tfper._agents import private
 from tfper._xla import ops
 
 
 def is_transition(value: Any) -> bool:
     """Whether a spec or batch holds whole transitions, as agents judge it."""
-    return data_converter._is_transition_like(value)
+    return private.is_transition_like(value)
 
 
 def as_transition(experience: Any, gamma: Any = None) -> trajectory.Transition:
     """Turns a window into its steps or, given `gamma`, into one n-step transition."""
     if is_transition(experience):
-        return data_converter._as_tfa_transition(experience)
+        return private.as_named_transition(experience)
     if gamma is None:
         return trajectory.to_transition(experience)
     # `to_n_step_transition` has a loop, at which the host would wait for a GPU.

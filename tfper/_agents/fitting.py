@@ -90,11 +90,12 @@ def _observed_fields(wanted: Any, stored: dict[str, Any]) -> list[str]:
 
 
 def _converts(given: Fields, own: Fields) -> bool:
-    """Whether the fields are the same, but for integers that are stored in fewer bits."""
+    """Whether the fields are the same, but for integers and bools that are stored in fewer bits."""
 
     def fits(stored: tf.TensorSpec, wanted: tf.TensorSpec) -> bool:
         a, b = stored.dtype, wanted.dtype
         is_narrower = a.is_integer and b.is_integer and b.min <= a.min and a.max <= b.max
+        is_narrower = is_narrower or (a.is_bool and b.is_integer)
         return stored.shape == wanted.shape and (a == b or is_narrower)
 
     return given.paths == own.paths and all(map(fits, given.specs, own.specs))

@@ -1,17 +1,19 @@
 """`PrioritizedLearner`: a `train.Learner` that draws from a prioritized buffer."""
 
+import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import gin
 import tensorflow as tf
 from tf_agents.agents import tf_agent
-from tf_agents.agents.td3 import td3_agent
-from tf_agents.train import learner
+from tf_agents.train import interval_trigger, learner
 
-from tfper._agents import batches, trainers
+from tfper._agents import batches, private
 from tfper._agents.learning import ErrorFn
 from tfper._agents.train_step import make_train_step
+from tfper._buffer import methods
 from tfper._buffer.methods import SamplerMethods
 from tfper._stages import runner
 from tfper._stages.stage import JitCompile
@@ -21,8 +23,7 @@ from tfper._stages.stage import JitCompile
 class PrioritizedLearner(learner.Learner):
     """A `Learner` whose every step is that of `make_train_step`.
 
-    It draws in the graph, without a dataset, so each batch sees the priorities of the last. Like
-    any `Learner`, it checkpoints the agent and not the buffer.
+    It draws in the graph, without a dataset, so each batch sees the priorities of the last.
     """
 
     def __init__(
@@ -37,9 +38,14 @@ class PrioritizedLearner(learner.Learner):
         error_fn: ErrorFn | None = None,
         transform: batches.Transform | None = None,
         jit_compile: JitCompile | None = None,
+        checkpoint_buffer: bool = True,
         **learner_arguments: Any,
     ) -> None:
-        """Takes the arguments of `make_train_step`, and by keyword the others of `Learner`."""
+        """Takes the arguments of `make_train_step`, and by keyword the others of `Learner`.
+
+        With `checkpoint_buffer`, it saves the buffer whenever it saves the agent, and keeps the
+        latest copy. It restores that copy here, unless you have restored or cleared the buffer.
+        """
         for name in ("experience_dataset_fn", "after_train_strategy_step_fn"):
             if learner_arguments.get(name):
                 raise ValueError(f"{name} is not supported: this learner draws and updates itself.")
@@ -57,29 +63,45 @@ class PrioritizedLearner(learner.Learner):
             transform=transform,
             jit_compile=jit_compile,
         )
-        self._experience_iterator = None
-        super().__init__(root_dir, train_step, agent, **learner_arguments)
+        self._has_run = False
+        self._step.trainer.build_optimizers()
+        private.go_without_dataset(self)
+        with self._step.python.tracing_for_shapes():  # It traces `agent.train`, to make the slots.
+            super().__init__(root_dir, train_step, agent, **learner_arguments)
+        agents_trigger = self.triggers[-1]
+        if checkpoint_buffer and isinstance(agents_trigger, interval_trigger.IntervalTrigger):
+            self._checkpoint_buffers(root_dir, private.interval_of(agents_trigger))
+
+    def run(
+        self, iterations: int = 1, iterator: None = None, parallel_iterations: int = 10
+    ) -> tf_agent.LossInfo:
+        """Trains on this many batches, and returns the last `LossInfo`."""
+        if iterator is not None:
+            raise ValueError("iterator is not supported: this learner draws from its buffer.")
+        if iterations < 1:
+            raise ValueError(f"iterations must be at least 1, not {iterations}.")
+        while iterations:
+            self._step.python.refresh(self._steps_at_once(iterations))
+            count = self._steps_at_once(iterations)
+            loss_info = super().run(count, None, parallel_iterations)
+            self._has_run = True
+            iterations -= count
+        return loss_info
 
     def single_train_step(self, iterator: None) -> tf_agent.LossInfo:
         """Trains on one batch from the buffer, on each replica. `run` calls it."""
-        if iterator is not None:
-            raise ValueError("iterator is not supported: this learner draws from its buffer.")
-        return self.strategy.run(self._step, options=self._strategy_run_options)
+        return self.strategy.run(self._train_replica, options=private.run_options(self))
 
     def loss(
         self, experience_and_sample_info: Any = None, reduce_op: Any = tf.distribute.ReduceOp.SUM
     ) -> tf_agent.LossInfo:
-        """Returns `agent.loss` on the given batch, or the weighted loss on a new one.
+        """Returns the agent's loss on the given batch, or the weighted loss on a new one.
 
         It changes no priority.
         """
-        if experience_and_sample_info is None:
-            losses = self._loss_on_replicas()
-        elif isinstance(self._agent, td3_agent.Td3Agent):  # Its `loss` is not implemented.
-            agent, given = self._agent, experience_and_sample_info[:1]
-            losses = self.strategy.run(lambda x: trainers.weighted_loss(agent, x, None), given)
-        else:
-            return super().loss(experience_and_sample_info, reduce_op)
+        self._step.python.refresh()
+        given = None if experience_and_sample_info is None else experience_and_sample_info[0]
+        losses = self._loss_on_replicas(given)
 
         def reduce(values: Any) -> tf.Tensor:
             rank = self.strategy.experimental_local_results(values)[0].shape.rank
@@ -87,11 +109,34 @@ class PrioritizedLearner(learner.Learner):
 
         return tf.nest.map_structure(reduce, losses)
 
-    @tf.function(autograph=False)
-    def _loss_on_replicas(self) -> tf_agent.LossInfo:
-        return self.strategy.run(self._weighted_loss)
+    def _steps_at_once(self, wanted: int) -> int:
+        """The first step is traced, and shows whether the host must feed a schedule to each."""
+        return wanted if self._has_run and not self._step.python.feeder.feeds_each_step else 1
 
-    def _weighted_loss(self) -> tf_agent.LossInfo:
-        drawn = [part.prepare(*part.sample()) for part in self._step.parts]
-        with runner.without_summaries_under_xla():
-            return trainers.weighted_loss(self._agent, *batches.join(drawn))
+    def _checkpoint_buffers(self, root_dir: str, interval: int) -> None:
+        folder = os.path.join(root_dir, learner.TRAIN_DIR, learner.REPLAY_BUFFER_CHECKPOINT_DIR)
+        buffers = dict.fromkeys(methods.buffer_of(part.buffer) for part in self._step.parts)
+        for index, buffer in enumerate(buffers):
+            checkpoint = tf.train.Checkpoint(buffer=buffer)
+            manager = tf.train.CheckpointManager(checkpoint, os.path.join(folder, str(index)), 1)
+            if not buffer._sink.count_resets():
+                manager.restore_or_initialize()
+            save = functools.partial(manager.save, self.train_step)
+            start = self.train_step.numpy()
+            self.triggers.append(interval_trigger.IntervalTrigger(interval, save, start))
+
+    def _train_replica(self) -> tf_agent.LossInfo:
+        with self._step.python.tracing():
+            return self._step()
+
+    @tf.function(autograph=False)
+    def _loss_on_replicas(self, experience: Any) -> tf_agent.LossInfo:
+        return self.strategy.run(self._loss_of_replica, [experience])
+
+    def _loss_of_replica(self, experience: Any) -> tf_agent.LossInfo:
+        weights = None
+        with self._step.python.tracing(), runner.without_summaries_under_xla():
+            if experience is None:
+                drawn = [part.prepare(*part.sample()) for part in self._step.parts]
+                experience, weights = batches.join(drawn)
+            return self._step.trainer.loss(experience, weights)

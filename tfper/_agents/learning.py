@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import tensorflow as tf
-from tf_agents.agents.tf_agent import LossInfo, TFAgent
+from tf_agents.agents.tf_agent import LossInfo
 
-from tfper._agents import batches, experiences, trainers
+from tfper._agents import batches, experiences
 from tfper._agents.batches import Batch
+from tfper._agents.trainers.trainer import Result, Trainer
 from tfper._inputs import checks
 from tfper._math.weights import sequence_priority
 
@@ -19,15 +20,14 @@ ErrorFn = Callable[[Any, LossInfo], tf.Tensor] | Literal["parent"]
 
 @dataclasses.dataclass(eq=False)
 class Learning:
-    agent: TFAgent
-    trainer: trainers.Trainer
+    trainer: Trainer
     error_fn: ErrorFn | None
     on_replicas: bool
 
     def learn(self, *drawn: Batch) -> tuple[Any, ...]:
         """Trains on the joined batches. Returns the `LossInfo`, then the errors of each batch."""
         experience, weights = batches.join(drawn)
-        loss_info, errors = self._trainer_here()(experience, weights)
+        loss_info, errors = self._train(experience, weights)
         if callable(self.error_fn):
             errors = checks.reals("The result of error_fn", self.error_fn(experience, loss_info))
         else:
@@ -47,21 +47,20 @@ class Learning:
     def summarize(self, loss_info: LossInfo) -> None:
         """Writes the loss, and each scalar of `loss_info.extra`."""
         extra = loss_info.extra._asdict() if hasattr(loss_info.extra, "_asdict") else {}
-        step = tf.cast(self.agent.train_step_counter, tf.int64)
+        step = tf.cast(self.trainer.agent.train_step_counter, tf.int64)
         for name, value in {"total_loss": loss_info.loss, **extra}.items():
             if tf.is_tensor(value) and value.shape.rank == 0:
                 tf.summary.scalar(f"Losses/{name}", value, step=step)
 
-    def _trainer_here(self) -> Callable[[Any, tf.Tensor], Any]:
+    def _train(self, experience: Any, weights: tf.Tensor) -> Result:
         """A `train` that the user has made a `tf.function` must not fall back to eager speed."""
-        is_function = isinstance(self.agent.train, tf.types.experimental.GenericFunction)
-        if is_function and tf.executing_eagerly():
-            return self._traced_trainer
-        return functools.partial(self.trainer, self.agent)
+        if tf.executing_eagerly() and self.trainer.wants_graph:
+            return self._train_in_graph(experience, weights)
+        return self.trainer.train(experience, weights)
 
     @functools.cached_property
-    def _traced_trainer(self) -> Callable[[Any, tf.Tensor], Any]:
-        return tf.function(functools.partial(self.trainer, self.agent))
+    def _train_in_graph(self) -> Callable[[Any, tf.Tensor], Result]:
+        return tf.function(self.trainer.train)
 
 
 def _per_window(errors: tf.Tensor, experience: Any) -> tf.Tensor:

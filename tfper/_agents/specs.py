@@ -3,11 +3,20 @@
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from tf_agents.specs import tensor_spec
 from tf_agents.trajectories import time_step
 
 from tfper._datasets import episodes
 from tfper._sources import frames
+
+_WIDER = {
+    tf.bool: tf.int32,
+    tf.int8: tf.int32,
+    tf.int16: tf.int32,
+    tf.uint16: tf.int32,
+    tf.uint32: tf.int64,
+}
 
 
 def agent_specs(env: Any) -> tuple[time_step.TimeStep, Any]:
@@ -15,7 +24,8 @@ def agent_specs(env: Any) -> tuple[time_step.TimeStep, Any]:
 
     `env` is a Gymnasium `Env` or `VectorEnv`, or a `MinariDataset`. The specs are those of the
     buffer that `record` or `from_minari` builds. So float64 becomes float32, and a data set has the
-    types of its arrays, and no text.
+    types of its arrays, and no text. Bools and short integers become int32, since TF-Agents can
+    sample no other than uint8. The buffer still stores them in their own type.
     """
     from tfper._sources import wrappers
 
@@ -25,7 +35,13 @@ def agent_specs(env: Any) -> tuple[time_step.TimeStep, Any]:
     specs = tuple(wrappers.map_spaces(_bounded, env, skip_text=is_data_set))
     if is_data_set and (first := next(iter(env), None)):
         specs = episodes.map_arrays(_with_type_of, specs, (first.observations, first.actions))
-    return time_step.time_step_spec(specs[0]), specs[1]
+    observation, action = tf.nest.map_structure(_widened, specs)
+    return time_step.time_step_spec(observation), action
+
+
+def _widened(spec: tensor_spec.BoundedTensorSpec) -> tensor_spec.BoundedTensorSpec:
+    dtype = _WIDER.get(spec.dtype, spec.dtype)
+    return tensor_spec.BoundedTensorSpec(spec.shape, dtype, spec.minimum, spec.maximum)
 
 
 def _with_type_of(spec: Any, values: Any) -> tensor_spec.BoundedTensorSpec:
@@ -46,4 +62,14 @@ def _bounded(space: Any, name: str) -> tensor_spec.BoundedTensorSpec:
         choices = getattr(space, "nvec", getattr(space, "n", 0)) if hasattr(space, "start") else 2
         bounds = start, start + choices - 1
     with np.errstate(over="ignore"):
+        if "action_space" in name and space.dtype == np.float64:
+            bounds = _rounded_inwards(space.low, space.high)
         return tensor_spec.BoundedTensorSpec(spec.shape, spec.dtype, *bounds)
+
+
+def _rounded_inwards(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns bounds in float32. The nearest to 0.1 is above it, and so outside the space."""
+    least, most = low.astype(np.float32), high.astype(np.float32)
+    least = np.where(least < low, np.nextafter(least, most), least)
+    most = np.where(most > high, np.nextafter(most, least), most)
+    return least, most

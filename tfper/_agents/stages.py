@@ -5,9 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfper._agents import trainers
 from tfper._agents.batches import Batch, Batches
 from tfper._agents.learning import Learning
+from tfper._agents.trainers.trainer import Trainer
+from tfper._python.values import PythonValues
 from tfper._sampling.draws import SampleInfo
 from tfper._stages import status
 from tfper._stages.seeding import RandomStream
@@ -23,8 +24,8 @@ def build_step(
     learning: Learning, parts: list[Batches], device: str, times: int, min_frames: int | None
 ) -> Step:
     """Returns the step that trains on a batch from each part. `device` is the agent's."""
-    agent = learning.agent
-    counter = agent.train_step_counter if trainers.counts_one_step(agent) else None
+    trainer = learning.trainer
+    counter = trainer.agent.train_step_counter if trainer.counts_one_step else None
 
     def random_on(device: str) -> RandomStream | None:
         return None if learning.on_replicas or sessions.in_use() else RandomStream(device, counter)
@@ -42,7 +43,7 @@ def build_step(
         gives=(LOSS_INFO, *[source.errors for source in sources]),
         random=random,
         after=draw_statuses + tuple(transform.status for transform in transforms),
-        is_stock=trainers.is_stock(agent),
+        is_stock=trainer.is_stock,
     )
     draws = [source.draw() for source in sources]
     write_backs = [source.write_back(draw_statuses) for source in sources]
@@ -63,7 +64,17 @@ def build_step(
         counter=counter,
         summarize=learning.summarize,
         on_replicas=learning.on_replicas,
+        python=PythonValues(device, [trainer.agent, *_rate_schedules(trainer)], trainer.optimizers),
     )
+
+
+def _rate_schedules(trainer: Trainer) -> list[Any]:
+    """Keras' legacy optimizers keep theirs in a dict."""
+    settings = [x for optimizer in trainer.optimizers for x in vars(optimizer).values()]
+    settings += [x for nested in settings if type(nested) is dict for x in nested.values()]
+    return [
+        x for x in settings if isinstance(x, tf.keras.optimizers.schedules.LearningRateSchedule)
+    ]
 
 
 class _Source:

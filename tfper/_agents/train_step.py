@@ -10,6 +10,7 @@ from tf_agents.agents.td3 import td3_agent
 
 from tfper._agents import batches, stages, trainers
 from tfper._agents.learning import ErrorFn, Learning
+from tfper._agents.trainers.trainer import Trainer
 from tfper._buffer.methods import SamplerMethods
 from tfper._inputs import checks
 from tfper._stages import devices
@@ -84,20 +85,28 @@ def make_train_step(
     if min_frames is not None:
         min_frames = _check_min_frames(min_frames, parts[0].buffer, on_replicas)
 
-    trainer = trainers.trainer_for(agent, applies_weights=error_fn is not None)
-    learning = Learning(agent, trainer, error_fn, on_replicas)
+    trainer = _trainer_for(agent, error_fn)
+    learning = Learning(trainer, error_fn, on_replicas)
     device = devices.device_of(_weights_of(agent))
     step = stages.build_step(learning, parts, device, gradient_steps, min_frames)
-    return TrainStep(step, jit_compile, parts)
+    return TrainStep(step, jit_compile, trainer, parts)
 
 
 class TrainStep:
     """What `make_train_step` returns."""
 
     def __init__(
-        self, step: Step, jit_compile: JitCompile | None, parts: list[batches.Batches]
+        self,
+        step: Step,
+        jit_compile: JitCompile | None,
+        trainer: Trainer,
+        parts: list[batches.Batches],
     ) -> None:
-        self._step, self._jit_compile, self.parts = step, jit_compile, parts
+        self._step = step
+        self._jit_compile = jit_compile
+        self.trainer = trainer
+        self.parts = parts
+        self.python = step.python
         self._run = self.runner if jit_compile else PlainRunner(step)
 
     def __call__(self) -> tf_agent.LossInfo:
@@ -105,7 +114,7 @@ class TrainStep:
 
     def __str__(self) -> str:
         if self._jit_compile:
-            return "\n".join(map(str, self.runner.stages))
+            return str(self.runner)
         names = ", ".join(stage.name for stage in self._step.stages)
         return f"{names}: plain Python (jit_compile={self._jit_compile})"
 
@@ -120,6 +129,18 @@ class TrainStep:
         if sessions.in_use():
             raise ValueError("jit_compile cannot be used with a Session. Leave it out.")
         return Runner(self._step, "auto" if self._jit_compile is None else self._jit_compile)
+
+
+def _trainer_for(agent: tf_agent.TFAgent, error_fn: ErrorFn | None) -> Trainer:
+    trainer = trainers.class_for(agent)(agent, needs_errors=not callable(error_fn))
+    if trainer.changed_methods and error_fn is None:
+        changed, parent = ", ".join(trainer.changed_methods), trainer.parent.__name__
+        raise ValueError(
+            f"{trainer.name} changes {changed} of {parent}, so it may ignore the weights. If its "
+            f'loss applies them, pass error_fn="parent" for the errors of {parent}, or an error_fn '
+            "of your own."
+        )
+    return trainer
 
 
 def _weights_of(agent: tf_agent.TFAgent) -> Sequence[tf.Variable]:

@@ -45,6 +45,7 @@ class SamplerMethods(drawing.Drawing):
         """The exponent of the weights: a float, or in a graph a tensor.
 
         An assigned number replaces the constructor's `beta`, also in functions already traced.
+        Checkpoints hold that number. Assign the constructor's schedule to follow it again.
         """
         assigned = self._exponents()[1]
         return _readable(tf.where(assigned < 0, self._beta.current(), assigned))
@@ -52,12 +53,15 @@ class SamplerMethods(drawing.Drawing):
     @beta.setter
     def beta(self, value: Any) -> None:
         _refuse_session("beta", "Give the constructor a variable, and assign that.")
-        if callable(value) or hasattr(value, "assign"):
+        if not (callable(value) or hasattr(value, "assign")):
+            self._set_exponent("beta", Shard.set_beta, value)
+        elif self._beta.follows(value):
+            self._change(Shard.unset_beta, index=self._index)
+        else:
             raise TypeError(
-                "beta can only be assigned a number, since functions already traced could not "
-                "follow a new variable or callable. Give that to the constructor."
+                "beta can only be assigned a number, or the constructor's own schedule, since "
+                "functions already traced could not follow another. Give it to the constructor."
             )
-        self._set_exponent("beta", Shard.set_beta, value)
 
     def sample(
         self, sample_batch_size: Any, num_steps: int | None = None, *, fields: Any = None
@@ -252,8 +256,14 @@ class NamedSampler(SamplerMethods):
     """One of `buffer.samplers`. It draws the buffer's frames, and returns the buffer's keys."""
 
     def __init__(self, buffer: SamplerMethods, index: int, options: Options, beta: Beta) -> None:
+        self._buffer = buffer
         self._placement, self._sink = buffer._placement, buffer._sink
         self._index, self._options, self._beta = index, options, beta
+
+
+def buffer_of(sampler: SamplerMethods) -> SamplerMethods:
+    """Returns the buffer whose frames a sampler draws, which may be the sampler itself."""
+    return sampler._buffer if isinstance(sampler, NamedSampler) else sampler
 
 
 _cached_integers = functools.lru_cache(maxsize=16)(checks.integers)

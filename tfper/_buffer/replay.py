@@ -44,7 +44,7 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
         max_length: int = 1000,
         *,
         alpha: float = 0.6,
-        beta: Any = 0.4,
+        beta: Any = 1.0,
         epsilon: float = 1e-6,
         seed: Any = None,
         windows: str | None = None,
@@ -70,6 +70,7 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
           max_length: The number of frames kept for each environment.
           alpha: The exponent of the priorities. With 0, draws are uniform.
           beta: The exponent of the weights: a number, a variable, or a callable that returns one.
+            With 1, the weights remove the whole bias of the draws.
           epsilon: Under "proportional", it is added to each priority, so that a window with no
             error can still be drawn.
           seed: Fixes the draws. With None they follow `tf.random.set_seed`.
@@ -133,17 +134,6 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
     def __bool__(self) -> bool:
         """An empty buffer is true too."""
         return True
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        """A copy also takes over each assigned `beta`, which a checkpoint leaves out."""
-        samplers = self, *self.samplers.values()
-        return super().__getstate__(), [float(sampler._exponents()[1]) for sampler in samplers]
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        super().__setstate__(state[0])
-        for sampler, beta in zip((self, *self.samplers.values()), state[1], strict=True):
-            if beta >= 0:
-                sampler.beta = beta
 
     data_spec: Any = property(lambda self: self._fields.spec())
     batch_size: Any = property(lambda self: self._options.batch_size)
@@ -241,7 +231,7 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
         return done
 
     def end_episodes(self, environments: Any = None) -> Any:
-        """Says that the next frames do not follow from the last, as after a reset or a restore.
+        """Says that the next frames do not follow from the last, as after a reset by hand.
 
         In eager mode, it first adds the steps that wait in a `PyObserver` or `record`.
 
@@ -258,6 +248,14 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
         with self._adder.environments.as_mask(environments) as chosen:
             self._sink.end_episodes(np.flatnonzero(chosen).tolist())
         return ()
+
+    def continue_episodes(self) -> Any:
+        """Says that the environments go on from the newest frames, as when both were restored.
+
+        Without this call, the frames that you add after a restore, a `clear` or a `copy_from` come
+        after a break. `Trajectory`s need neither, since they say where their episodes start.
+        """
+        return self._change(Shard.continue_episodes)
 
     def read(self, keys: Any, *, fields: Any = None) -> tuple[Any, tf.Tensor]:
         """Returns the frames of `keys`, and which are still stored. The others are zeros.

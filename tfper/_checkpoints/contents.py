@@ -141,12 +141,17 @@ def _assign(shard: Shard, values: Tensors, then: tuple[Program, ...], must_be_em
     If the shard must be empty and is not, an add has spoilt its tables, and it is left empty.
     """
     worked = tf.equal(shard.ring().size, 0) if must_be_empty else tf.constant(True)
-    given_out = shard.planner.next_keys()
+    given_out, owed_reset = shard.planner.next_keys(), shard.owes_reset()
+    betas = {sampler.assigned_beta.name for sampler in shard.samplers}
     for name, value in values.items():
-        shard.variables.declared[name].assign(value)
+        variable = shard.variables.declared[name]
+        if name in betas:  # If the checkpoint has no assigned beta, the buffer keeps its own.
+            value = tf.where(value < 0, variable.read(), value)
+        variable.assign(value)
     shard.planner.skip_past(given_out)
     for program in (*then, Shard.derive):
         program(shard)
+    shard.interrupt(owed_reset)
     if must_be_empty:
         loops.repeat_while(lambda: ~worked & (shard.ring().size > 0), shard.clear)
     return worked

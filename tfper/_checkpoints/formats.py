@@ -135,5 +135,17 @@ class ToFormat4(Upgrade):
         return old | {"generations": self.shard.variables.saved["generations"].initial_value()}
 
 
-UPGRADES: list[type[Upgrade]] = [ToFormat2, ToFormat3, ToFormat4]
+class ToFormat5(Upgrade):
+    """Format 4 did not hold an assigned `beta`."""
+
+    def old_dtypes(self, new: dict[str, tf.DType]) -> dict[str, tf.DType]:
+        added = {sampler.assigned_beta.name for sampler in self.shard.samplers}
+        return {name: dtype for name, dtype in new.items() if name not in added}
+
+    def tensors(self, old: Tensors) -> Tensors:
+        added = [sampler.assigned_beta for sampler in self.shard.samplers]
+        return old | {variable.name: variable.initial_value() for variable in added}
+
+
+UPGRADES: list[type[Upgrade]] = [ToFormat2, ToFormat3, ToFormat4, ToFormat5]
 """The first leads from format 1 to format 2. So today's format is one more than their number."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import warnings
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -158,6 +159,13 @@ def _ends(flags: dict[str, Any], extras: list[str], count: int) -> tuple[np.ndar
         return any_of(_MASKS), ends if ends.any() else any_of(_MASKS)
     if flags.keys() & _TERMINALS:
         return any_of(_TERMINALS), ends
+    names = sorted((flags.keys() & _ENDS) - {"is_last"})
+    if names and not flags.keys() & _TIMEOUTS:
+        warnings.warn(
+            f"source has only {names[0]}, so each end counts as a terminal, even at a time limit. "
+            "Add an array timeouts if it has those, or name the array terminals if it has none.",
+            stacklevel=3,
+        )
     return any_of(_ENDS) & ~any_of(_TIMEOUTS), ends
 
 

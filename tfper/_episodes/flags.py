@@ -13,8 +13,8 @@ import tensorflow as tf
 START = 1
 """The frame does not follow from the one before: an episode begins, or the stream has broken."""
 BREAK = 2
-"""The stream broke before it: it follows `end_episodes`, a loss or another sender's frame, is its
-environment's very first frame, or is the oldest frame of a copy."""
+"""The stream broke before it: it follows `end_episodes`, a loss, a restore or another sender's
+frame, is its environment's very first frame, or is the oldest frame of a copy."""
 END = 4
 """Its step is the last of its episode, by a terminal or by a time limit."""
 TERMINAL = 8
@@ -41,6 +41,10 @@ RECORDED = 1024
 """Its source stores the boundary frames itself, so no other sender will bring its reset step."""
 RESET_AHEAD = 2048
 """The last frame by hand was an end, and a source's frames have come before its reset step."""
+INTERRUPTED = 4096
+"""A restore, a clear or a copy has come since. The next frame by hand comes after a break."""
+INTERRUPTED_END = 8192
+"""When that came, the adds by hand owed a reset step. They may yet bring it."""
 NEWEST = STORED | FROM_SOURCE | RECORDED | RESET_AHEAD
 
 

@@ -20,6 +20,8 @@ class NextStep:
 
     has_boundaries = True
     """Whether an end is followed by a boundary frame, which holds only the last observation."""
+    marks_starts = False
+    """Whether a frame's own fields say that it begins an episode."""
 
     def __init__(self, options: Options) -> None:
         self.fields = [options.fields.paths.index((name,)) for name in options.episode_fields]
@@ -49,6 +51,8 @@ class SameStep(NextStep):
 
 class Trajectories(NextStep):
     """TF-Agents' `step_type`, `next_step_type` and `discount`."""
+
+    marks_starts = True
 
     def ends(self, values: Values) -> tuple[tf.Tensor, tf.Tensor]:
         _, next_step_type, discount = (values[i] for i in self.fields)

@@ -64,6 +64,8 @@ class EpisodeTracker:
         flags += known & (f.FROM_SOURCE | f.RECORDED)
         before = previous(flags)
         broken = has(before ^ known, f.BREAK_AHEAD | f.FROM_SOURCE) | has(known, f.BREAK)
+        if by_hand:
+            broken |= has(before, f.INTERRUPTED)
         after_end = has(before, f.END)
 
         resets = _owes_reset(before, f.RECORDED) if by_hand else after_end & ~broken
@@ -90,8 +92,23 @@ class EpisodeTracker:
         """Gives a flag to the newest frame of each environment for which `chosen` is true."""
         self.newest.assign(self.newest.read() | tf.cast(bit(chosen, flag), tf.uint32))
 
-    def forget_senders(self) -> None:
-        self.newest.assign(self.newest.read() & (f.NEWEST - f.FROM_SOURCE | f.BREAK_AHEAD))
+    def owes_reset(self) -> tf.Tensor:
+        """Whether the next frame by hand may be a reset step, for each environment."""
+        return _owes_reset(tf.cast(self.newest.read(), tf.int32), f.RECORDED)
+
+    def interrupt(self, chosen: tf.Tensor, owed_reset: tf.Tensor) -> None:
+        """Makes the next frames of the chosen environments come after a break, from any sender.
+
+        `owed_reset` is what `owes_reset` gave before the restore, the clear or the copy.
+        """
+        newest = self.newest.read()
+        flags = tf.cast(newest, tf.int32) & ~f.FROM_SOURCE
+        if not self.stream.marks_starts:
+            flags |= f.INTERRUPTED | bit(owed_reset, f.INTERRUPTED_END)
+        self.newest.assign(tf.where(chosen, tf.cast(flags, tf.uint32), newest))
+
+    def forget_interruption(self) -> None:
+        self.newest.assign(self.newest.read() & (f.NEWEST | f.BREAK_AHEAD))
 
     def same_episode(self, ring: Ring, windows: tf.Tensor) -> tf.Tensor:
         """Whether each slot of `[..., num_steps]` windows holds a frame of the first one's episode.
@@ -133,4 +150,4 @@ class EpisodeTracker:
 def _owes_reset(flags: tf.Tensor, unless: int) -> tf.Tensor:
     """Whether a reset step may be due after frames with these flags."""
     has_ended = tf.equal(flags & (f.END | f.BREAK_AHEAD | unless), f.END)
-    return has_ended | has(flags, f.RESET_AHEAD)
+    return has_ended | has(flags, f.RESET_AHEAD | f.INTERRUPTED_END)

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfper._inputs import checks
-from tfper._math import weights
+from tfper._python import schedules
 
 
 class Beta:
@@ -22,14 +22,19 @@ class Beta:
         except TypeError:
             raise TypeError(
                 "beta is called without arguments, but this one needs some. For a schedule, pass "
-                "beta=lambda: schedule(optimizer.iterations)."
+                "beta=lambda: schedule(agent.train_step_counter)."
             ) from None
         self._source = source if changes else checks.non_negative("beta", source)
+
+    def follows(self, schedule: Any) -> bool:
+        """Whether this is the variable or callable that it was made with."""
+        is_same_method = inspect.ismethod(schedule) and schedule == self._source
+        return schedule is self._source or is_same_method
 
     def current(self) -> float | tf.Tensor:
         if isinstance(self._source, float):
             return self._source
-        value = weights.call_schedule(self._source) if callable(self._source) else self._source
+        value = schedules.value_of("beta", self._source) if callable(self._source) else self._source
         if hasattr(value, "assign"):
             value = tf.convert_to_tensor(value)
         elif not tf.is_tensor(value):

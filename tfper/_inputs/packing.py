@@ -23,8 +23,8 @@ PackedInputs = dict[str, Any]
 
 The words are encoded as in a table, so XLA can mostly store them as they come.
 """
-Memory = tuple[list[np.ndarray], tf.Tensor]
-"""An array for each small field, and the tensor of words that they are views of."""
+Memory = tuple[list[np.ndarray], tf.Tensor | np.ndarray]
+"""An array for each small field, and the words that they are views of."""
 
 
 class Packer:
@@ -59,6 +59,8 @@ class Packer:
                 raw = f"V{array.shape[-1] * array.itemsize}"  # As raw bytes they go twice as fast.
                 target, array = target.view(raw), array.view(raw)
             target[...] = array
+        if isinstance(words, np.ndarray):
+            words = tf.constant(words)
         return {"words": words, "rest": [self._to_tensor(i, leaves[i]) for i in self._large]}
 
     def allocate(self, outer: tuple[int, ...]) -> Memory:
@@ -67,7 +69,12 @@ class Packer:
         start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _ALIGNMENT
         rows = np.ndarray(outer, self._row, memory, start)
         words = np.ndarray((*outer, self._edges[-1]), np.uint32, memory, start)
-        return [rows[name] for name in self._names], internals.from_dlpack(words.__dlpack__())
+        fields = [rows[name] for name in self._names]
+        # In asynchronous mode another thread would free the memory. It would need Python's lock,
+        # which a caller that waits for a result may hold.
+        if not tf.config.experimental.get_synchronous_execution():
+            return fields, words
+        return fields, internals.from_dlpack(words.__dlpack__())
 
     def to_tensors(self, leaves: list[Any]) -> list[tf.Tensor]:
         return [self._to_tensor(i, leaf) for i, leaf in enumerate(leaves)]

@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfper._python import schedules
+
 
 def importance_weights(probabilities: Any, beta: Any) -> tf.Tensor:
     """Returns `probabilities ** -beta`, divided by the largest such value.
@@ -15,23 +17,12 @@ def importance_weights(probabilities: Any, beta: Any) -> tf.Tensor:
       beta: A number, tensor or variable, or a callable that returns one.
     """
     probabilities = as_float(probabilities)
-    beta = call_schedule(beta) if callable(beta) else beta
+    beta = schedules.value_of("beta", beta) if callable(beta) else beta
     beta = tf.cast(tf.convert_to_tensor(beta, dtype_hint=probabilities.dtype), probabilities.dtype)
     drawn = probabilities > 0
     logs = tf.math.log(tf.where(drawn, probabilities, 1))
     least = tf.reduce_min(tf.where(drawn, logs, logs.dtype.max))
     return tf.where(drawn, relative_weights(logs, tf.where(drawn, least, 0), beta), 0)
-
-
-def call_schedule(beta: Any) -> Any:
-    """Returns `beta()`. In a graph it must be a tensor or a variable, since it is called once."""
-    value = beta()
-    if not (tf.executing_eagerly() or tf.is_tensor(value) or hasattr(value, "assign")):
-        raise TypeError(
-            f"beta returned {value!r}, at which a traced function would keep it for ever. Compute "
-            "it from a tf.Variable, or pass a number and assign buffer.beta as training goes on."
-        )
-    return value
 
 
 def relative_weights(logs: tf.Tensor, reference: tf.Tensor, beta: tf.Tensor) -> tf.Tensor:

@@ -18,7 +18,7 @@ from tfper._sampling.priorities import Priorities
 from tfper._sampling.windows import Change, WindowRule
 from tfper._state.nodes import Nodes
 from tfper._writing import NO_KEY, Plan, Ring
-from tfper._xla import Count, Lifetime, ReadableArray, Rows, Variables, loops
+from tfper._xla import Count, ReadableArray, Rows, Variables, loops
 
 WINDOW_RULES: dict[str | None, type[WindowRule]] = {
     "n_step": episode_rules.NStep,
@@ -45,7 +45,7 @@ class Sampler:
         self._seed = variables.declare("seed", tf.int64, initial=options.seed)
         self._draws = variables.declare("draws", tf.int64)
         self.masked_rows = variables.declare("masked_rows", tf.int64)
-        self.assigned_beta = variables.declare("beta", tf.float32, (), -1, Lifetime.UNSAVED)
+        self.assigned_beta = variables.declare("beta", tf.float32, initial=-1)
         """The value last assigned to `beta`, or -1 while that of the constructor holds."""
 
     def add(self, plan: Plan, flags: Any, errors: tf.Tensor | None, default: Any) -> None:

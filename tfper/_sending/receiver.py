@@ -29,7 +29,7 @@ class Receiver(Sink):
     def __init__(self, placement: Placement[Shard], adder: Adder) -> None:
         super().__init__(placement.owner.options)
         self._placement, self._adder, self._resets = placement, adder, 0
-        self._next = np.full(adder.environments.count + 1, -1)
+        self._next = np.full(adder.environments.count + 1, -1, np.int64)
         """The number that would follow in each environment. The last is for rows to be skipped."""
         self._known: dict[tuple[int, ...], tuple[np.ndarray, tf.Tensor | None]] = {}
         self._first_keys: int | None = None
@@ -109,7 +109,7 @@ class Receiver(Sink):
         if (found := self._known.get(named := chunk.environments)) is None:
             is_all = named == self.indices(None)
             tensor = None if is_all else tf.constant(self.indices(named), tf.int64)
-            found = self._known[named] = np.array(named), tensor
+            found = self._known[named] = np.array(named, np.int64), tensor
         return found
 
     def _mark_gaps(self, chunk: Chunk, gaps: np.ndarray) -> Chunk:
@@ -119,7 +119,9 @@ class Receiver(Sink):
         if self.options.autoreset == "next_step" and (unsure := firsts & f.UNSURE > 0).any():
             newest = self._newest_flags(chunk)
             has_ended = newest & (f.END | f.BREAK_AHEAD | f.RECORDED) == f.END
-            firsts[unsure & (has_ended | (newest & f.RESET_AHEAD > 0))] |= f.BOUNDARY
+            firsts[unsure & (has_ended | (newest & (f.RESET_AHEAD | f.INTERRUPTED_END) > 0))] |= (
+                f.BOUNDARY
+            )
         return chunk
 
     def _add(self, chunk: Chunk, is_resumable: bool) -> None:

@@ -111,7 +111,7 @@ class Sender:
             self._begin_anew()
 
     def _begin_anew(self) -> None:
-        numbers = np.full(len(self.environments), secrets.randbits(61))
+        numbers = np.full(len(self.environments), secrets.randbits(61), np.int64)
         self.chunk, self._hands_on = self.chunk._replace(numbers=numbers), False
         self.next_flags[:] = f.UNSURE if self._is_raw else f.BREAK
 

@@ -101,6 +101,19 @@ class Shard:
         assert self.episodes
         self.episodes.mark_newest(chosen, flag)
 
+    def owes_reset(self) -> tf.Tensor:
+        if self.episodes is None:
+            return tf.zeros([self.options.batch_size], tf.bool)
+        return self.episodes.owes_reset()
+
+    def interrupt(self, owed_reset: tf.Tensor, chosen: tf.Tensor | bool = True) -> None:
+        if self.episodes:
+            self.episodes.interrupt(chosen, owed_reset)
+
+    def continue_episodes(self) -> None:
+        if self.episodes:
+            self.episodes.forget_interruption()
+
     def newest_flags(self) -> tf.Tensor:
         assert self.episodes
         return self.episodes.newest.read()
@@ -189,6 +202,9 @@ class Shard:
         stored = self.samplers[index].assigned_beta
         stored.assign(tf.where((beta >= 0) & tf.math.is_finite(beta), beta, stored.read()))
 
+    def unset_beta(self, index: int) -> None:
+        self.samplers[index].assigned_beta.assign(-1.0)
+
     def exponents(self, index: int) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns a sampler's `alpha`, and its assigned `beta` or -1."""
         sampler = self.samplers[index]
@@ -199,7 +215,8 @@ class Shard:
 
     def clear(self) -> None:
         self.planner.retire_keys()
-        self._reset(Lifetime.CLEARED, Lifetime.DERIVED)
+        self.variables.reset(Lifetime.CLEARED, Lifetime.DERIVED)
+        self.interrupt(self.owes_reset())
 
     def snapshot(self, names: list[str]) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
         """Returns the counts of adds and of edits, and copies of the named variables."""
@@ -209,16 +226,11 @@ class Shard:
 
     def derive(self) -> None:
         """Recomputes all that a checkpoint leaves out."""
-        self._reset(Lifetime.DERIVED)
+        self.variables.reset(Lifetime.DERIVED)
         for sampler in self.samplers:
             if fixed := sampler.window_rule.fixed_num_steps:
                 sampler.window_rule.set_num_steps(fixed)
             sampler.rebuild(self.ring())
-
-    def _reset(self, *lifetimes: Lifetime) -> None:
-        self.variables.reset(*lifetimes)
-        if self.episodes:
-            self.episodes.forget_senders()
 
     def _unpack(
         self,

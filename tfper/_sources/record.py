@@ -50,9 +50,17 @@ def record(
       **options: Those of `PrioritizedReplay`, for a new buffer. `windows` defaults to
         "transitions".
     """
-    from tfper._sources.wrappers import RecordEnv, RecordVectorEnv, VectorEnv, gym, map_spaces
+    from tfper._sources.wrappers import (
+        RecordEnv,
+        RecordVectorEnv,
+        VectorEnv,
+        gym,
+        map_spaces,
+        refuse_old_gym,
+    )
 
     if not isinstance(env, gym.Env | VectorEnv):
+        refuse_old_gym(getattr(env, "observation_space", None), "env.observation_space")
         raise TypeError(f"env must be a Gymnasium Env or VectorEnv, not {type(env).__name__}.")
     frames.check_arguments(replay, max_length, options, PrioritizedReplay | Writer)
     is_vector, chunk = isinstance(env, VectorEnv), checks.positive_int("chunk", chunk)

@@ -17,6 +17,18 @@ from tfper._inputs import Fields
 from tfper._sources.recorder import Recorder
 
 _ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+_MOST_ENDS_IN_A_ROW = 4
+"""Play may go on after a lost life, and the very next step may end it again."""
+
+
+def refuse_old_gym(space: Any, name: str) -> None:
+    """Its classes have the same names as Gymnasium's, so a message must tell them apart."""
+    if any(kind.__module__.startswith("gym.") for kind in type(space).__mro__):
+        raise TypeError(
+            f"{name} is a space of the old Gym, and not of Gymnasium. Build env with "
+            "gymnasium.make. An environment of TF-Agents has its own time_step_spec() and "
+            "action_spec(), and adds its steps through a driver."
+        )
 
 
 def map_spaces(function: Callable[[Any, str], Any], env: Any, skip_text: bool = False) -> list[Any]:
@@ -30,6 +42,7 @@ def map_spaces(function: Callable[[Any, str], Any], env: Any, skip_text: bool = 
             return {key: nest_of(space[key], f"{name}[{key!r}]") for key in kept}
         if isinstance(space, spaces.Tuple):
             return tuple(nest_of(part, f"{name}[{i}]") for i, part in enumerate(space))
+        refuse_old_gym(space, name)
         raise TypeError(
             f"{name} is a {type(space).__name__} space, which has no fixed shape of numbers. Wrap "
             "env to have only Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple spaces."
@@ -54,6 +67,7 @@ class _Recording:
     def __init__(self, env: Any, replay: Any, recorder: Recorder, spec: Any, extras: set) -> None:
         super().__init__(env)  # type: ignore[call-arg]
         self._has_ended = np.zeros(env.num_envs, bool) if isinstance(env, VectorEnv) else False
+        self._ends_in_a_row: Any = np.zeros(np.shape(self._has_ended), np.int64)
         self.replay = replay
         """The buffer that takes the steps."""
         self.is_first: Any = np.logical_not(self._has_ended)
@@ -117,6 +131,15 @@ class _Recording:
         finally:
             self.env.close(**keywords)
 
+    def _count_ends(self, ends: Any) -> None:
+        """Raises if an environment is stepped again and again after its end, without a reset."""
+        self._ends_in_a_row = (self._ends_in_a_row + 1) * ends
+        if np.any(self._ends_in_a_row > _MOST_ENDS_IN_A_ROW):
+            raise gym.error.ResetNeeded(
+                "Step after step has ended the episode, so env needs a reset. Call reset after "
+                "each end, or use gymnasium.make_vec or the wrapper Autoreset, which do that."
+            )
+
     def _lose_track(self) -> None:
         """After an error, it is unknown what the environments have done, and whether they reset."""
         self._recorder.known = False
@@ -164,7 +187,10 @@ class RecordEnv(_Recording, gym.Wrapper):
         if self._resets_itself and self._has_ended:
             self._record_reset(observation, info, None)
             return
+        had_ended = self._has_ended
         self._has_ended, self.is_first = bool(step["terminated"] or step["truncated"]), False
+        if self._has_ended or had_ended:
+            self._count_ends(self._has_ended)
         recorder.add_steps(step)
         recorder.observe(observation, info)
         if self._has_ended:  # Play may go on after a terminal.
@@ -174,6 +200,7 @@ class RecordEnv(_Recording, gym.Wrapper):
         self._recorder.end_episodes()
         self._recorder.observe(observation, info)
         self._has_ended, self.is_first = False, True
+        self._ends_in_a_row = 0
 
 
 class RecordVectorEnv(_Recording, VectorWrapper):
@@ -199,6 +226,8 @@ class RecordVectorEnv(_Recording, VectorWrapper):
 
     def _record_step(self, step: dict[str, Any], observation: Any, info: Any) -> None:
         recorder, ends = self._recorder, step["terminated"] | step["truncated"]
+        if self._mode is AutoresetMode.DISABLED:
+            self._count_ends(ends)
         is_next_step = self._mode is AutoresetMode.NEXT_STEP
         resets = self._has_ended if is_next_step else ends & (self._mode is AutoresetMode.SAME_STEP)
         if self._is_ale:
@@ -222,6 +251,7 @@ class RecordVectorEnv(_Recording, VectorWrapper):
             mask = mask | self._recorder.differs(observation)
         rows = True if mask is None else np.asarray(mask, bool)
         self.is_first = self.is_first | rows
+        self._ends_in_a_row = self._ends_in_a_row * np.logical_not(rows)
         self._recorder.end_episodes(rows)
         self._recorder.observe(observation, info, rows)
         if self._is_ale:

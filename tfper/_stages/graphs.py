@@ -1,6 +1,8 @@
 """Traces a function, and lists the ops of its graph that matter."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,9 +25,18 @@ _WRITES_OF_GENERATORS = "Rng", "StatefulStandardNormal", "StatefulTruncated", "S
 Trace = Any
 """A concrete function. TensorFlow's public type lacks its attributes, such as `graph`."""
 
+LOCK = threading.RLock()
+"""One thread at a time traces the user's code, since a first call may build layers and slots."""
 
-def trace(name: str, function: Callable[..., Any], specs: Sequence[Any], for_xla: bool) -> Trace:
-    """Returns the concrete function for `specs`.
+
+def trace(
+    name: str,
+    function: Callable[..., Any],
+    specs: Sequence[Any],
+    for_xla: bool,
+    may_debug: bool = False,
+) -> Trace:
+    """Returns the concrete function for `specs`. With `may_debug`, `tf.debugging` may add checks.
 
     AutoGraph would double the time that this takes. So it is used only for a function that cannot
     do without, such as one with an `if` on a tensor.
@@ -37,7 +48,8 @@ def trace(name: str, function: Callable[..., Any], specs: Sequence[Any], for_xla
 
     def attempt(autograph: bool) -> Trace:
         traced = tf.function(body, jit_compile=for_xla, autograph=autograph)
-        return traced.get_concrete_function(*specs)
+        with contextlib.nullcontext() if may_debug else internals.without_op_callbacks():
+            return traced.get_concrete_function(*specs)
 
     body.__name__ = f"stage_{name}"
     try:

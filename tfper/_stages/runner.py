@@ -5,6 +5,8 @@
 - A seed: the random ops of each stage follow its `RandomStream`.
 - Summaries: TensorFlow's kernels write the agent's own. After XLA, the host writes the losses.
 
+Before each call, `PythonValues` brings up to date what the programs have taken from Python.
+
 A step that is called as plain Python is not traced here, unless its caller is compiled by XLA. It
 raises, draws random numbers and writes summaries as the buffer and the agent do by themselves.
 """
@@ -17,37 +19,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfper._stages import joining, repeating, stage, status, tracing
+from tfper._stages import graphs, joining, repeating, stage, status, tracing
 from tfper._stages.devices import Counter
 from tfper._stages.joining import Leaves, Programs
-from tfper._stages.stage import JitCompile, TracedStage, UserStage, Values
+from tfper._stages.last_stage import LastStage
+from tfper._stages.stage import JitCompile, TracedStage, Values
 from tfper._stages.step import Step
 from tfper._xla import internals, tuning
-
-
-class LastStage:
-    """A stage that takes its inputs from the caller. It runs alone, or after a `Runner`'s step."""
-
-    def __init__(self, declared: UserStage, inputs: Values, jit_compile: JitCompile) -> None:
-        """`inputs` has the specs of what the stage takes."""
-        self.inputs, self._declared = inputs, declared
-        self._failures = status.Failures()
-        self.traced = tracing.trace(declared, inputs, jit_compile, self._failures)
-        statuses = [declared.status] if self.traced.has_checks else []
-        self.outputs = [*declared.gives, *statuses]
-
-    def run_alone(self, values: Leaves) -> Leaves:
-        return self.checked(self._programs(values))
-
-    def checked(self, values: Leaves) -> Leaves:
-        """Raises at once on any device, since the caller is about to wait for the results."""
-        if self.traced.has_checks:
-            self._failures.raise_for(values[self._declared.status][0])
-        return values
-
-    @functools.cached_property
-    def _programs(self) -> Programs:
-        return Programs([self.traced], self.inputs, self.outputs)
 
 
 class Runner:
@@ -59,10 +37,18 @@ class Runner:
         self._watch = status.Watch(self._failures, step.learn.device)
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         self._ready_at_reset = -1
+        self._plain = PlainRunner(step)
+        self._traced: _Traced | None = None
 
-    @functools.cached_property
+    @property
     def stages(self) -> list[TracedStage]:
-        return _trace_all(self._step, self.jit_compile, self._failures)
+        return self._trace().stages
+
+    def __str__(self) -> str:
+        reason = self._trace().reason_to_stay_python
+        if reason is None:
+            return "\n".join(map(str, self.stages))
+        return f"{', '.join(x.name for x in self.stages)}: plain Python ({reason})"
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self) -> Any:
@@ -71,8 +57,11 @@ class Runner:
             return _run_under_callers_xla(self._step)
         if tf.executing_eagerly():
             return self.result_of(self.run_eagerly({}))
+        if self._trace().reason_to_stay_python:
+            return self._plain()
 
         step, plan = self._step, self._plan(None)
+        step.python.feeder.require_feeding()
         only_while = step.can_draw if step.has_min_frames else None
         result = repeating.repeat(
             lambda: self.result_of(self._call(plan.step, {})),
@@ -85,22 +74,45 @@ class Runner:
 
     def run_eagerly(self, values: Leaves, last: LastStage | None = None) -> Leaves:
         """Runs the step if there is enough to draw, and then `last`, which takes `values`."""
+        has_run_last = False
         if not self._is_ready():
             values[self._step.result] = self._zeros
-            return last.run_alone(values) if last else values
-
-        plan = self._plan(last)
-        for _ in range(plan.calls):
-            self._call(plan.step, values)
-            if plan.calls > 1:  # The agent's summaries may be due at any of the calls.
-                plan = self._plan(last)
-        self._summarize(lambda: self.result_of(values))
+        elif self._trace().reason_to_stay_python:
+            values[self._step.result] = stage.leaves_of(self._plain())
+        else:
+            has_run_last = self._run_programs(values, last if last and last.can_join else None)
         if last is None:
             return values
-        return last.checked(values) if plan.includes_last else last.run_alone(values)
+        return last.checked(values) if has_run_last else last.run_alone(values)
+
+    def _run_programs(self, values: Leaves, last: LastStage | None) -> bool:
+        """Returns whether `last` was a part of them."""
+        python = self._step.python
+        python.refresh()
+        plan = self._plan(last)
+        if last and plan.includes_last:
+            last.python.refresh()
+        self._call(plan.step, values)
+        for _ in range(plan.calls - 1):
+            python.feeder.feed_again()
+            # The agent's summaries may be due at any of the calls.
+            self._call(self._plan(last).step, values)
+        self._summarize(lambda: self.result_of(values))
+        return plan.includes_last
 
     def result_of(self, values: Leaves) -> Any:
         return stage.refilled(self._result_specs, values[self._step.result])
+
+    def _trace(self) -> "_Traced":
+        if self._traced is None:
+            with graphs.LOCK:
+                self._traced = self._traced or self._trace_anew()
+        return self._traced
+
+    def _trace_anew(self) -> "_Traced":
+        with self._step.python.tracing():
+            stages = _trace_all(self._step, self.jit_compile, self._failures)
+        return _Traced(stages, self._step.python.reason_to_stay_python())
 
     def _call(self, programs: Programs, values: Leaves) -> Leaves:
         programs(values)
@@ -143,10 +155,15 @@ class Runner:
 
     def _plan(self, last: LastStage | None) -> "_Plan":
         writer = self._writer_of_stages()
-        key = last, writer, writer is not None and tf.executing_eagerly()
+        python = self._step.python
+        is_eager = tf.executing_eagerly()
+        feeds_each_step = is_eager and python.feeder.feeds_each_step
+        key = last, writer, writer is not None and is_eager, feeds_each_step
         if key not in self._plans:
-            learn = self._learn if writer is None else self._learn_with_summaries()
-            self._plans[key] = self._make_plan(learn, last)
+            with graphs.LOCK, python.tracing():
+                if key not in self._plans:
+                    learn = self._learn if writer is None else self._learn_with_summaries()
+                    self._plans[key] = self._make_plan(learn, last, feeds_each_step)
         return self._plans[key]
 
     def _learn_with_summaries(self) -> TracedStage:
@@ -154,14 +171,16 @@ class Runner:
         kernels = self._learn.kernels
         return tracing.trace_with_summaries(self._step.learn, specs, kernels, self._failures)
 
-    def _make_plan(self, learn: TracedStage, last: LastStage | None) -> "_Plan":
+    def _make_plan(
+        self, learn: TracedStage, last: LastStage | None, feeds_each_step: bool
+    ) -> "_Plan":
         step = self._step
         watched = joining.then(learn, lambda results: self._watch.keep(results[step.learn.status]))
         stages = [watched if x is self._learn else x for x in self.stages]
         outputs = [step.result, step.learn.status]
 
         is_one_program = len(joining.groups(stages)) == 1
-        loops_in_program = is_one_program and not learn.is_slow_in_a_loop
+        loops_in_program = is_one_program and not (learn.is_slow_in_a_loop or feeds_each_step)
         calls = 1 if loops_in_program else step.times
         if loops_in_program:
             stops_at_failure = tuning.for_device(learn.device).on_cpu
@@ -172,6 +191,12 @@ class Runner:
             return _Plan(Programs(stages, {}, outputs, counter), calls, includes_last=False)
         programs = Programs([*stages, last.traced], last.inputs, [*outputs, *last.outputs], counter)
         return _Plan(programs, calls, includes_last=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Traced:
+    stages: list[TracedStage]
+    reason_to_stay_python: str | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,12 +212,15 @@ class PlainRunner:
 
     def __init__(self, step: Step) -> None:
         self._step = step
+        self._has_run = False
 
     def __call__(self) -> Any:
         step = self._step
         if internals.under_xla() and step.learn.random is not None:
             return _run_under_callers_xla(step)
-        with without_summaries_under_xla():
+        if tf.executing_eagerly():
+            return self._run_as_python()
+        with without_summaries_under_xla(), step.python.in_callers_graph():
             return self._run_as_python()
 
     def _run_as_python(self) -> Any:
@@ -217,12 +245,16 @@ class PlainRunner:
         for _ in range(self._step.times):
             if self._step.has_min_frames and not self._step.can_draw():
                 break
-            result = self._step.run_once()
+            # The first run makes the optimizer's slots, which two threads must not both do.
+            with contextlib.nullcontext() if self._has_run else graphs.LOCK:
+                result = self._step.run_once()
+                self._has_run = True
         return self._zeros if result is None else result
 
     @functools.cached_property
     def _zeros(self) -> Any:
-        traced = tf.function(self._step.run_once).get_concrete_function()
+        with graphs.LOCK, self._step.python.tracing_for_shapes():
+            traced = tf.function(self._step.run_once).get_concrete_function()
         return stage.zeros(tracing.result_specs(traced))
 
 
@@ -234,7 +266,8 @@ def without_summaries_under_xla() -> contextlib.AbstractContextManager[Any]:
 @tf.autograph.experimental.do_not_convert
 def _run_under_callers_xla(step: Step) -> Any:
     """Nothing can raise there. A failed check still skips the update, and its results are NaN."""
-    whole = joining.joined(_trace_all(step, True, status.Failures(), in_loop=True))
+    with step.python.in_callers_graph():
+        whole = joining.joined(_trace_all(step, True, status.Failures(), in_loop=True))
     return repeating.repeat(
         lambda: whole.run({})[step.result],
         whole.gives[step.result],

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfper._python.values import PythonValues
 from tfper._stages.stage import Stage, UserStage, Values
 
 
@@ -27,6 +28,7 @@ class Step:
     summarize: Callable[[Any], None]
     """Writes summaries of the result, in the place of those that XLA cannot write."""
     on_replicas: bool
+    python: PythonValues
 
     def run_once(self) -> Any:
         """Runs the stages as plain Python, and returns the result."""

@@ -20,7 +20,7 @@ from tfper._stages.stage import (
     leaves_of,
     refilled,
 )
-from tfper._xla import heap, ops, tuning
+from tfper._xla import heap, internals, ops, tuning
 
 _ALWAYS_COMPILED = Kernels(True, "a buffer's programs are always compiled")
 
@@ -74,6 +74,8 @@ class _Tracer:
         if jit_compile is False:
             return self.for_tensorflow(Kernels(False, "jit_compile=False"))
         is_auto = jit_compile == "auto"
+        if is_auto and internals.has_op_callbacks():
+            return self.for_tensorflow(Kernels(False, "tf.debugging checks each op"))
         original = self._original(for_xla=True)
         reason = choosing.slowness_on_cpu(original.graph) if is_auto and self._on_cpu else None
         if reason is None:
@@ -107,7 +109,8 @@ class _Tracer:
         stage = self._stage
 
         def trace_once() -> _Original:
-            traced = _trace(stage.name, stage.run, _select(self._specs, stage.takes), for_xla)
+            specs = _select(self._specs, stage.takes)
+            traced = _trace(stage.name, stage.run, specs, for_xla, may_debug=not for_xla)
             return _Original(traced, Graph(traced.graph))
 
         original = trace_once()
@@ -151,11 +154,17 @@ class _Tracer:
         return traced, rewritten
 
 
-def _trace(name: str, run: Callable[[Values], Values], specs: Values, for_xla: bool) -> Trace:
+def _trace(
+    name: str,
+    run: Callable[[Values], Values],
+    specs: Values,
+    for_xla: bool,
+    may_debug: bool = False,
+) -> Trace:
     def flat(*inputs: tf.Tensor) -> Values:
         return run(refilled(specs, inputs))
 
-    return graphs.trace(name.replace(" ", "_"), flat, leaves_of(specs), for_xla)
+    return graphs.trace(name.replace(" ", "_"), flat, leaves_of(specs), for_xla, may_debug)
 
 
 def _select(values: Values, names: tuple[str, ...]) -> Values:

@@ -6,6 +6,7 @@ A new TensorFlow may move or change any of this, which is why `_install.py` boun
 import abc
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context, core
+from tensorflow.python.eager import context, core, executor, record
 from tensorflow.python.framework import (
     auto_control_deps_utils,
     function_def_to_graph,
@@ -60,20 +61,65 @@ def summary_writer() -> Any:
 
 
 @contextlib.contextmanager
-def op_callback(callback: Callable[[str, Any, Any], Any]) -> Iterator[None]:
-    """Calls `callback(type, inputs, outputs)` after each op that this thread runs or traces.
+def eager_mode() -> Iterator[None]:
+    """Runs ops at once, even in a program that builds a graph for a `Session`."""
+    with tf.init_scope(), context.eager_mode():
+        yield
 
-    It must return the outputs. In a graph it may return others, which then take their place.
+
+@contextlib.contextmanager
+def counting_readers(tensor: tf.Tensor) -> Iterator[Callable[[], int]]:
+    """Gives a function that counts the ops of the block which have taken `tensor`."""
+    if not tf.executing_eagerly():
+        yield lambda: len(tensor.consumers())
+        return
+    readers: list[str] = []
+
+    def note(kind: str, inputs: Any, *_: Any, **__: Any) -> None:
+        readers.extend(kind for x in inputs if x is tensor)
+
+    op_callbacks.add_op_callback(note)
+    try:
+        yield lambda: len(readers)
+    finally:
+        op_callbacks.remove_op_callback(note)
+
+
+def has_op_callbacks() -> bool:
+    """Whether `tf.debugging.enable_check_numerics`, or the like, is on for this thread."""
+    return bool(context.context().op_callbacks)
+
+
+@contextlib.contextmanager
+def without_op_callbacks() -> Iterator[None]:
+    """Keeps `tf.debugging.enable_check_numerics` from the ops that this thread runs or traces.
+
+    tfper's own use infinities and NaN on purpose, and XLA cannot compile the checks.
     """
-
-    def call(kind: str, inputs: Any, _: Any, outputs: Any, *__: Any, **___: Any) -> Any:
-        return callback(kind, inputs, outputs)
-
-    op_callbacks.add_op_callback(call)
+    callbacks = context.context().op_callbacks
+    suspended = callbacks.copy()
+    callbacks.clear()
     try:
         yield
     finally:
-        op_callbacks.remove_op_callback(call)
+        callbacks[:] = suspended
+
+
+def is_on_tape(tensor: tf.Tensor) -> bool:
+    """Whether a `GradientTape` may be asked for a gradient through `tensor`."""
+    return record.should_record_backprop([tensor])
+
+
+def python_function(function: Any) -> Callable[..., Any] | None:
+    """Returns what a `tf.function` wraps, or None for any other function.
+
+    It also looks through `do_not_convert`, in which a `Learner` wraps its agent's `train`.
+    """
+    if isinstance(function, tf.types.experimental.GenericFunction):
+        return python_function(function.python_function) or function.python_function
+    if hasattr(function, "autograph_info__") and not inspect.ismethod(function):
+        return python_function(getattr(function, "__wrapped__", None))
+    return None
 
 
 def gather_runs(vector: tf.Tensor, starts: tf.Tensor, width: int) -> tf.Tensor:
@@ -208,6 +254,19 @@ def _grappler_attributes() -> tuple[Any, ...]:
     return "config_proto", context.context().function_call_options.config_proto_serialized
 
 
+@contextlib.contextmanager
+def _on_another_thread() -> Iterator[None]:
+    """Runs the block's ops there, and waits for them."""
+    context.context().executor.wait()
+    other = executor.new_executor(enable_async=True)
+    try:
+        with context.executor_scope(other):
+            yield
+        other.wait()
+    finally:
+        other.clear_error()  # It would raise again when it is deleted.
+
+
 class DirectCall:
     """Calls a concrete function with a flat list of tensors: its arguments, then its captures.
 
@@ -230,7 +289,7 @@ class DirectCall:
                 return self.trace._call_flat(inputs, [])
         if not self._has_run:  # Compiling here would fragment the heap, and slow every later call.
             self._has_run = True
-            with context.execution_mode(context.ASYNC):  # It uses another thread, and waits for it.
+            with _on_another_thread():
                 return self(inputs, eager, device)
         # No gradient passes through a program, so an eager call need not be recorded either.
         current = context.context()

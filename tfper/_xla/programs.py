@@ -72,7 +72,7 @@ class Programs:
 
         body.__name__ = f"tfper_{program.__name__}"
         function = tf.function(body, jit_compile=True, autograph=False)
-        with tf.init_scope(), tf.device(None):
+        with tf.init_scope(), tf.device(None), internals.without_op_callbacks():
             handles = [tf.TensorSpec([], tf.resource) for _ in owner.variables.allocated]
             return internals.DirectCall(function.get_concrete_function(specs, handles))
 

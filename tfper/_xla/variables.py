@@ -30,7 +30,6 @@ class Lifetime(enum.Enum):
     KEPT = "saved in checkpoints, and left alone by clear"
     CLEARED = "saved in checkpoints, and reset by clear"
     DERIVED = "reset by clear, and recomputed after a restore"
-    UNSAVED = "left alone by clear and by a restore"
 
 
 @dataclasses.dataclass(frozen=True)

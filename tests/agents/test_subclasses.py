@@ -1,0 +1,125 @@
+"""A step does to the user's own agent what its `train` would, with each row's loss weighted."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tf_agents.agents import CategoricalDqnAgent, DdpgAgent, SacAgent, Td3Agent
+from tf_agents.utils import common
+
+import tfper
+from tests.support import subclasses
+from tests.support.subclasses import filled
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*runs as plain Python")
+KEYS, ROWS, STEPS = range(7), 6, 3
+
+
+def as_act(agent, buffer, jit_compile):
+    step = tfper.make_train_step(agent, buffer, ROWS, error_fn="parent", jit_compile=jit_compile)
+    act = tfper.make_act(agent.policy, step)
+    return lambda: (act([0.0, 1.0]), act.loss_info)[1]
+
+
+def as_step(agent, buffer, jit_compile=None):
+    return tfper.make_train_step(agent, buffer, ROWS, error_fn="parent", jit_compile=jit_compile)
+
+
+WAYS = {
+    "eager": as_step,
+    "auto": lambda *both: as_step(*both, "auto"),
+    "xla": lambda *both: as_step(*both, True),
+    "act_without_xla": lambda *both: as_act(*both, False),
+    "graph": lambda *both: tf.function(as_step(*both)),
+    "callers_xla": lambda *both: tf.function(as_step(*both), jit_compile=True),
+}
+ALSO_QUICK = {(subclasses.CountingTd3, "auto"), (subclasses.WarmingUp, "auto")}
+
+
+def cases():
+    for kind in subclasses.ALL:
+        for way in WAYS:
+            if issubclass(kind, subclasses.Counting) and way in ("graph", "callers_xla"):
+                continue  # In the user's own graph Python runs once, as it would for `agent.train`.
+            marks = [] if way == "eager" or (kind, way) in ALSO_QUICK else [pytest.mark.slow]
+            yield pytest.param(kind, way, marks=marks, id=f"{kind.__name__}-{way}")
+
+
+@pytest.mark.parametrize(("kind", "way"), list(cases()))
+def test_it_trains_as_its_own_train_does(kind, way):
+    agent, reference = subclasses.build(kind), subclasses.build(kind)
+    reference.is_reference = True
+    buffer, twin = filled(agent), filled(reference)
+    step = WAYS[way](agent, buffer)
+    for _ in range(STEPS):
+        experience, info = twin.sample(ROWS, 2)
+        assert isinstance(agent, CategoricalDqnAgent) or len({*info.weights.numpy()}) > 1
+        expected = reference.train(experience, weights=info.weights)
+        np.testing.assert_allclose(step().loss, expected.loss, 1e-4)
+        twin.update_priorities(KEYS, buffer.priorities(KEYS))
+    for ours, theirs in zip(agent.variables, reference.variables, strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-4, 1e-5)
+    assert getattr(agent, "updates", STEPS) == STEPS
+
+
+@pytest.mark.parametrize("kind", [subclasses.CountingCategorical, subclasses.DdpgWithPenalty])
+def test_it_leaves_nothing_behind(kind):
+    agent = subclasses.build(kind)
+    owners = agent, *kind.__mro__
+    before = [{n: v for n, v in vars(x).items() if callable(v)} for x in owners]
+    as_step(agent, filled(agent))()
+    assert [{n: v for n, v in vars(x).items() if callable(v)} for x in owners] == before
+
+
+def test_it_says_why_an_agent_that_counts_in_python_is_not_compiled():
+    agent = subclasses.build(subclasses.CountingCategorical)
+    step = as_step(agent, filled(agent), "auto")
+    with pytest.warns(RuntimeWarning, match=r"CountingCategorical\.updates changes.*tf\.Variable"):
+        assert "plain Python (it changes CountingCategorical.updates)" in str(step)
+    assert agent.updates == 0
+
+
+def test_a_step_that_waits_for_frames_counts_no_update():
+    agent = subclasses.build(subclasses.CountingCategorical)
+    empty = tfper.TFPrioritizedReplayBuffer(agent.collect_data_spec, 1, 8)
+    assert tfper.make_train_step(agent, empty, 2, error_fn="parent", min_frames=4)().loss == 0
+    assert agent.updates == 0
+
+
+def test_an_auxiliary_loss_does_not_reach_the_priorities():
+    priorities = []
+    for kind in subclasses.WithAuxiliaryLoss, subclasses.SacWithoutNoise:
+        agent = subclasses.build(kind)
+        as_step(agent, buffer := filled(agent))()
+        priorities.append(buffer.priorities(KEYS))
+    np.testing.assert_allclose(*priorities, 1e-6)
+
+
+@pytest.mark.parametrize("parent", [SacAgent, Td3Agent, DdpgAgent])
+def test_a_loss_of_its_own_whose_errors_are_unclear_needs_an_error_function(parent):
+    class Unclear(parent):
+        def critic_loss(self, time_steps, actions, next_time_steps, weights=None, **_):
+            critic = getattr(self, "_critic_network_1", None) or self._critic_network
+            values, _ = critic((time_steps.observation, actions))
+            targets = next_time_steps.reward, 100 + next_time_steps.reward
+            return tf.reduce_mean([weights * self._td_errors_loss_fn(x, values) for x in targets])
+
+    agent = subclasses.build(Unclear, subclasses.legacy_adam)
+    buffer = filled(agent)
+    with pytest.raises(ValueError, match=r"Unclear made 2\. Pass an error_fn"):
+        as_step(agent, buffer)()
+    assert buffer.priorities(KEYS).numpy().tolist() == list(range(1, 8))
+    tfper.make_train_step(agent, buffer, ROWS, error_fn=lambda *_: tf.zeros(ROWS))()
+    assert 0 in buffer.priorities(KEYS)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_function_inside_a_wrapper_is_refused(is_traced):
+    agent = subclasses.build(DdpgAgent)
+    buffer = filled(agent)
+    inner = common.function(lambda experience, weights, own=agent.train: own(experience, weights))
+    if is_traced:
+        experience, _ = buffer.sample(ROWS, 2)
+        inner(experience, tf.ones([ROWS, 1]))
+    agent.train = lambda experience, weights: inner(experience, weights[:, None])
+    with pytest.raises(ValueError, match="may only be the outermost wrapper"):
+        as_step(agent, buffer)()

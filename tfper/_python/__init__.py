@@ -1,0 +1,1 @@
+"""The user's Python objects, as a graph sees them: schedules, attributes, and overrides."""

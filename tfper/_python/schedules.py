@@ -1,0 +1,260 @@
+"""Schedules: functions without arguments that give a number, such as `beta` or an epsilon.
+
+A graph would keep what such a function took from Python while it was traced. So a `Feeder` has the
+graph read a variable, into which the host writes the function's result before each call.
+
+    The schedule uses       A graph that has a feeder             Any other graph
+    only Python             is fed at each call                   refuses it
+    variables               computes it, and is fed from the      computes it
+                            first time that a plain call differs
+"""
+
+import contextlib
+import contextvars
+import enum
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfper._python import overrides
+from tfper._xla import internals
+
+Schedule = Callable[[], Any]
+
+
+def value_of(name: str, schedule: Schedule) -> Any:
+    """Returns `schedule()`, in a graph as a tensor that cannot go stale."""
+    if tf.executing_eagerly():
+        return schedule()
+    feeder = _FEEDER.get()
+    if feeder is not None:
+        return feeder.value_of(name, schedule)
+    if _inspect(schedule).source.needs_host:
+        raise _not_fed(name)
+    return schedule()
+
+
+@contextlib.contextmanager
+def intercepting(owners: Iterable[Any]) -> Iterator[None]:
+    """Within the block, the schedules that these objects hold go through `value_of`."""
+    with contextlib.ExitStack() as stack:
+        for owner in owners:
+            for entries in _dicts_of(owner):
+                for key in [key for key, value in list(entries.items()) if _may_be_schedule(value)]:
+                    name = f"{key} of {type(owner).__name__}"
+                    wrap = functools.partial(_intercepted, name, overrides.original(entries[key]))
+                    stack.enter_context(overrides.overriding(entries, key, wrap))
+        yield
+
+
+class Feeder:
+    """Keeps up to date the schedules of the graphs that are traced within `tracing`."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._inputs: dict[int, _Input | None] = {}
+        """By the id of each function that was called. It is None for one that is no schedule."""
+        self._fed: list[_Input] = []
+        self.feeds_each_step = False
+        """Whether a value that it feeds may depend on variables, which each step changes."""
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        token = _FEEDER.set(self)
+        try:
+            yield
+        finally:
+            _FEEDER.reset(token)
+
+    def value_of(self, name: str, schedule: Schedule) -> Any:
+        if id(schedule) not in self._inputs:
+            self._inputs[id(schedule)] = self._new_input(name, schedule)
+        found = self._inputs[id(schedule)]
+        return schedule() if found is None else found.read()
+
+    def feed(self) -> None:
+        for fed in self._fed:
+            fed.feed()
+
+    def feed_again(self) -> None:
+        """Comes between two steps of one call, in which Python has changed nothing."""
+        if self.feeds_each_step:
+            self.feed()
+
+    def check(self) -> None:
+        """From now on, it also feeds each schedule that the graph has come to compute wrongly."""
+        for computed in list(self._inputs.values()):
+            if computed is not None and computed not in self._fed and computed.is_stale():
+                self._start_feeding(computed)
+
+    def require_feeding(self) -> None:
+        """Raises if one of its graphs is to become a part of a graph that it will not feed."""
+        if self._fed and _FEEDER.get() is not self:
+            raise _not_fed(self._fed[0].name)
+
+    def _new_input(self, name: str, schedule: Schedule) -> "_Input | None":
+        found = _inspect(schedule)
+        if found.source is _Source.OTHER:
+            return None
+        new = _Input(name, schedule, found, self._device)
+        if found.source.needs_host:
+            self._start_feeding(new)
+        return new
+
+    def _start_feeding(self, fed: "_Input") -> None:
+        self._fed.append(fed)
+        self.feeds_each_step |= fed.source is not _Source.PYTHON
+
+
+_FEEDER: contextvars.ContextVar[Feeder | None] = contextvars.ContextVar("feeder", default=None)
+
+
+class _Source(enum.Enum):
+    PYTHON = "Its trace is a constant"
+    EAGER_MODE = "It cannot be traced, as when it calls `variable.numpy()`"
+    VARIABLES = "Its trace reads variables, and has no other state"
+    OTHER = "It gives no number or a literal, or has random ops, writes or tensors of the graph"
+
+    @property
+    def needs_host(self) -> bool:
+        return self in (_Source.PYTHON, _Source.EAGER_MODE)
+
+
+class _Inspection(NamedTuple):
+    source: _Source
+    trace: Any = None
+
+
+def _inspect(schedule: Schedule) -> _Inspection:
+    def number() -> tf.Tensor | None:
+        value = schedule()
+        return _as_tensor(value) if _is_number(value) else None
+
+    try:
+        with internals.without_op_callbacks():
+            trace = tf.function(number, autograph=False).get_concrete_function()
+    except (AttributeError, NotImplementedError, TypeError, ValueError):
+        return _Inspection(_Source.EAGER_MODE)
+
+    result = trace.structured_outputs
+    stateful = {op.type for op in trace.graph.get_operations() if op.op_def.is_stateful}
+    captures = [x for x in trace.captured_inputs if x.dtype != tf.resource]
+    if (
+        result is None
+        or _is_literal(schedule)
+        or stateful - {"ReadVariableOp"}
+        or any(map(tf.is_symbolic_tensor, captures))
+    ):
+        return _Inspection(_Source.OTHER)
+    if len(captures) == len(trace.captured_inputs):
+        return _Inspection(_Source.PYTHON)
+    can_be_fed = result.dtype.is_floating and result.shape.is_fully_defined()
+    return _Inspection(_Source.VARIABLES if can_be_fed else _Source.OTHER, trace)
+
+
+class _Input:
+    """The variable through which the host feeds one schedule to a graph."""
+
+    def __init__(self, name: str, schedule: Schedule, found: _Inspection, device: str) -> None:
+        self.name = name
+        self.source = found.source
+        self._schedule = schedule
+        self._trace = found.trace
+        self._has_gradient = False
+        self._last_number: Any = None
+        with tf.init_scope():
+            if self.source.needs_host:
+                first = _as_tensor(schedule())
+            else:  # The lowest float says that nothing has been fed.
+                result = self._trace.structured_outputs
+                first = tf.constant(result.dtype.min, result.dtype, result.shape)
+            with tf.device(device):
+                self._variable = internals.plain_variable(first, "schedule")
+
+    def read(self) -> tf.Tensor:
+        fed = self._variable.read_value()
+        if self.source.needs_host:
+            return fed
+        computed = _as_tensor(self._schedule())
+        self._has_gradient |= internals.is_on_tape(computed)
+        return tf.where(fed > fed.dtype.min, fed, computed)
+
+    def feed(self) -> None:
+        value = self._schedule()
+        is_scalar = isinstance(value, numbers.Real)
+        if is_scalar and value == self._last_number:
+            return
+        if not is_scalar:
+            value = tf.cast(_as_tensor(value), self._variable.dtype)
+        self._variable.assign(value, read_value=False)
+        self._last_number = value if is_scalar else None
+
+    def is_stale(self) -> bool:
+        """Whether a plain call of the schedule now differs from its trace."""
+        if np.allclose(self._trace(), _as_tensor(self._schedule()), 1e-6, 0, equal_nan=True):
+            return False
+        if self._has_gradient:
+            raise RuntimeError(
+                f"{self.name} uses a Python value that has changed since it was traced, and a "
+                "gradient passes through it. Keep that value in a tf.Variable."
+            )
+        return True
+
+
+def _is_literal(schedule: Schedule) -> bool:
+    """Whether it refers to nothing that could change, as in `lambda: tf.constant(0.5)`."""
+    if not inspect.isfunction(schedule) or schedule.__closure__ or schedule.__defaults__:
+        return False
+    return all(value is tf for value in inspect.getclosurevars(schedule).globals.values())
+
+
+def _is_number(value: Any) -> bool:
+    """Arrays count too, and so do the variables of Keras 3."""
+    is_numpy = isinstance(value, np.ndarray | np.generic)
+    is_list = isinstance(value, list | tuple) and all(isinstance(x, numbers.Real) for x in value)
+    is_tensor = tf.is_tensor(value) or hasattr(value, "assign")
+    return isinstance(value, numbers.Real) or is_numpy or is_tensor or (is_list and bool(value))
+
+
+def _as_tensor(value: Any) -> tf.Tensor:
+    """A Python integer becomes a float, since `max(0, x)` may give either."""
+    if tf.is_tensor(value) or hasattr(value, "assign"):
+        return tf.convert_to_tensor(value)
+    array = np.asarray(value)
+    return tf.constant(array if array.dtype == bool else array.astype(np.float32))
+
+
+def _dicts_of(owner: Any) -> list[dict[str, Any]]:
+    """Keras' legacy optimizers keep their rates in a dict."""
+    return [vars(owner), *[x for x in list(vars(owner).values()) if type(x) is dict]]
+
+
+def _may_be_schedule(value: Any) -> bool:
+    value = overrides.original(value)
+    if not callable(value) or isinstance(value, type | tf.Module):
+        return False
+    try:
+        inspect.signature(value).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _intercepted(name: str, schedule: Schedule, outer: overrides.Function) -> overrides.Function:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return outer(*arguments, **keywords) if arguments or keywords else value_of(name, schedule)
+
+    return tf.autograph.experimental.do_not_convert(call)
+
+
+def _not_fed(name: str) -> TypeError:
+    return TypeError(
+        f"The schedule {name} takes its value from Python, and a tf.function would keep the first "
+        "one for ever. Compute it from a tf.Variable, such as agent.train_step_counter, or pass a "
+        'number. A train step with jit_compile="auto" follows it, outside any tf.function.'
+    )
