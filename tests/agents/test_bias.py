@@ -110,6 +110,18 @@ def test_a_subclass_that_counts_on_one_number_is_refused():
         tfper.make_train_step(agent, filled(agent), 6, error_fn="parent")()
 
 
+def test_a_reducing_loss_that_a_subclass_hands_to_its_parent():
+    class Passing(DqnAgent):
+        def _loss(self, experience, td_errors_loss_fn, **keywords):
+            return super()._loss(experience, td_errors_loss_fn=REDUCING["keras_none"], **keywords)
+
+    agent, plain = subclasses.build(Passing), subclasses.build(DqnAgent)
+    steps = [tfper.make_train_step(x, filled(x), 6, error_fn="parent") for x in (agent, plain)]
+    for _ in range(2):
+        assert float(steps[0]().loss) == pytest.approx(float(steps[1]().loss), 1e-5)
+    assert agent._td_errors_loss_fn is REDUCING["keras_none"]
+
+
 def test_a_recurrent_dqn_gets_a_loss_for_each_step():
     results = []
     for loss in REDUCING["keras_none"], common.element_wise_huber_loss:

@@ -16,6 +16,7 @@ from tests.support.subclasses import filled
 
 ROWS = np.tile([1.0, 0.0], (256, 1))
 decay = tf_keras.optimizers.schedules.PolynomialDecay(1.0, 1, 0.0)
+piecewise = tf_keras.optimizers.schedules.PiecewiseConstantDecay([0], [1.0, 0.0])
 
 
 def preferring_0(**options):
@@ -31,12 +32,16 @@ def schedules(python, counter):
         "mixed": lambda: one * (1 - python.step),
         "number": lambda: 1 - python.step,
         "tensor": lambda: decay(python.step),
+        "piecewise": lambda: piecewise(python.step),
+        "mixed_piecewise": lambda: piecewise(0 * counter) * (1 - python.step),
+        "branching": lambda: 0.0 if counter > 0 else 1.0,
         "variable": lambda: decay(counter),
         "numpy": lambda: max(0, 1 - counter.numpy()),
     }
 
 
-KINDS = ["mixed", "number", "tensor", "variable", "numpy"]
+KINDS = ["mixed", "number", "tensor", "variable", "numpy", "piecewise", "mixed_piecewise"]
+KINDS += ["branching"]
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "temperature"])
@@ -99,19 +104,51 @@ def test_a_policy_that_changes_itself_runs_as_plain_python():
     assert str(act) == "act: plain Python (it changes Constant.force)"
 
 
+def test_a_schedule_may_read_its_owners_attributes():
+    policy = Constant(lambda: policy.level)
+    policy.level, act = 0.0, tfper.make_act(policy)
+    for policy.level in 0.5, 0.25, 1:
+        assert act([0, 0]) == policy.level
+
+
 def test_a_changed_attribute_is_refused_if_the_program_has_read_it():
-    agent = preferring_0(epsilon_greedy=1.0)
+    agent = preferring_0(epsilon_greedy=lambda: 1.0, optimizer=subclasses.legacy_adam)
     agent.episodes = 0
     act = tfper.make_act(agent.collect_policy, tfper.make_train_step(agent, filled(agent), 4))
-    for agent.episodes in range(8):
+    for agent.episodes in range(9):
         act([1, 0])
-    for owner, name in (agent.collect_policy, "_epsilon"), (agent, "_gamma"):
+    for owner, name in [
+        (agent.collect_policy, "_epsilon"),
+        (agent, "_gamma"),
+        (agent, "_gradient_clipping"),
+    ]:
+        before = getattr(owner, name)
         setattr(owner, name, 0.5)
         with pytest.raises(RuntimeError, match=rf"\.{name} has changed.*tf\.Variable"):
-            for _ in range(500):
-                act([1, 0])
-        setattr(owner, name, 1.0)
+            act([1, 0])
+        setattr(owner, name, before)
         act([1, 0])
+    agent._optimizer.learning_rate = 0.5  # That assigns a variable.
+    act([1, 0])
+    agent._optimizer.learning_rate = decay
+    with pytest.raises(RuntimeError, match=r"Adam\.learning_rate has changed"):
+        act([1, 0])
+
+
+def test_a_change_inside_an_array_is_refused():
+    act = tfper.make_act(preferring_0(epsilon_greedy=(epsilons := np.ones(256))).collect_policy)
+    act(ROWS)
+    epsilons *= 0.5
+    with pytest.raises(RuntimeError, match="_epsilon has changed"):
+        act(ROWS)
+
+
+def test_the_noise_of_ddpg_can_be_turned_down():
+    policy = agents.KINDS["ddpg"]().collect_policy
+    act = tfper.make_act(policy)
+    assert act(ROWS).std() > 0.1
+    policy._ou_process._stddev = 0.0
+    assert act(ROWS).std() == pytest.approx(0, abs=1e-6)
 
 
 def trained(kind, way, folder, what):
@@ -127,6 +164,7 @@ def trained(kind, way, folder, what):
     optimizers = {
         "beta": agents.sgd,
         "legacy": lambda: tf_keras.optimizers.legacy.SGD(lambda: schedule() / 10),
+        "wrapped": lambda: tf_keras.mixed_precision.LossScaleOptimizer(optimizers["legacy"]()),
         "v1": lambda: tf.compat.v1.train.GradientDescentOptimizer(lambda: schedule() / 10),
     }
     agent = subclasses.build(DqnAgent, optimizers[what], train_step_counter=counter)
@@ -154,7 +192,7 @@ QUICK = {("beta", "tensor", "auto"), ("legacy", "mixed", "auto")}
     ("what", "kind", "way"),
     [
         pytest.param(what, kind, way, marks=[pytest.mark.slow] * ((what, kind, way) not in QUICK))
-        for what in ("beta", "legacy", "v1")
+        for what in ("beta", "legacy", "wrapped", "v1")
         for kind in ("mixed", "number", "tensor", "numpy")
         for way in ("auto", "xla", "act", "learner")
     ],

@@ -7,7 +7,7 @@ from tf_agents.agents import CategoricalDqnAgent, DdpgAgent, SacAgent, Td3Agent
 from tf_agents.utils import common
 
 import tfper
-from tests.support import subclasses
+from tests.support import agents, subclasses
 from tests.support.subclasses import filled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs as plain Python")
@@ -32,13 +32,14 @@ WAYS = {
     "graph": lambda *both: tf.function(as_step(*both)),
     "callers_xla": lambda *both: tf.function(as_step(*both), jit_compile=True),
 }
-ALSO_QUICK = {(subclasses.CountingTd3, "auto"), (subclasses.WarmingUp, "auto")}
+ALSO_QUICK = {(subclasses.CountingTd3, "auto"), (subclasses.Centering, "auto")}
 
 
 def cases():
     for kind in subclasses.ALL:
         for way in WAYS:
-            if issubclass(kind, subclasses.Counting) and way in ("graph", "callers_xla"):
+            has_state = issubclass(kind, subclasses.Counting | subclasses.Centering)
+            if has_state and way in ("graph", "callers_xla"):
                 continue  # In the user's own graph Python runs once, as it would for `agent.train`.
             marks = [] if way == "eager" or (kind, way) in ALSO_QUICK else [pytest.mark.slow]
             yield pytest.param(kind, way, marks=marks, id=f"{kind.__name__}-{way}")
@@ -123,3 +124,38 @@ def test_a_function_inside_a_wrapper_is_refused(is_traced):
     agent.train = lambda experience, weights: inner(experience, weights[:, None])
     with pytest.raises(ValueError, match="may only be the outermost wrapper"):
         as_step(agent, buffer)()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(DdpgAgent, "actor_loss"), (CategoricalDqnAgent, "_loss")]
+)
+def test_a_loss_that_was_made_a_function_keeps_its_weights(kind, name):
+    plain, traced = subclasses.build(kind, agents.sgd), subclasses.build(kind, agents.sgd)
+    setattr(traced, name, common.function(getattr(traced, name)))
+    for agent in plain, traced:
+        as_step(agent, filled(agent, beta=1))()
+    for ours, theirs in zip(traced.variables, plain.variables, strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-6)
+
+
+def test_an_assigned_actor_loss_of_ddpg_is_refused():
+    agent = subclasses.build(DdpgAgent)
+    agent.actor_loss = lambda *x, own=agent.actor_loss, **y: own(*x, **y)
+    with pytest.raises(ValueError, match="Override it in a subclass"):
+        as_step(agent, filled(agent))
+
+
+@pytest.mark.slow
+def test_a_traced_method_keeps_its_autograph():
+    agent = subclasses.build(subclasses.TracedAndShrinking)
+    common.function(as_step(agent, filled(agent)))()
+    assert agent.train_step_counter == 1
+
+
+def test_the_priorities_of_c51_are_those_of_the_loss_that_ran():
+    """The subclass halves the rewards at its first step."""
+    agent, plain = map(subclasses.build, [subclasses.CountingCategorical, CategoricalDqnAgent])
+    buffer, halved = filled(agent), filled(plain)
+    halved.update_frames(keys := halved.keys(), {"reward": halved.read(keys)[0].reward / 2})
+    as_step(agent, buffer)(), as_step(plain, halved)()
+    np.testing.assert_allclose(buffer.priorities(KEYS), halved.priorities(KEYS), 1e-6)

@@ -130,8 +130,9 @@ def test_a_categorical_agent_with_an_error_function_keeps_its_weights(is_wrapped
         assert float(step().loss) == pytest.approx(expected("c51")[0])
 
 
-def test_a_wrapper_in_python_runs_once_for_each_step():
-    agent, buffer = build("ddpg")
+@pytest.mark.parametrize("name", ["ddpg", "dqn"])
+def test_a_wrapper_in_python_runs_once_for_each_step(name):
+    agent, buffer = build(name)
     own, losses = agent.train, []
 
     def doubling_the_rewards(experience, weights):

@@ -89,7 +89,7 @@ def test_the_first_frame_after_a_clear_begins_an_episode(mode):
     assert buffer.read(drawable)[0]["observation"].numpy().tolist() == [10, 12]
 
 
-def test_trajectories_say_themselves_whether_they_go_on(tmp_path):
+def test_trajectories_say_themselves_whether_they_go_on_but_not_after_a_copy(tmp_path):
     def extend(buffer):
         for _ in range(2):
             buffer.add(dict.fromkeys(EPISODIC, MID))
@@ -97,3 +97,4 @@ def test_trajectories_say_themselves_whether_they_go_on(tmp_path):
 
     source, target = (tfper.PrioritizedReplay(EPISODIC, 1, 8, num_steps=2) for _ in range(2))
     assert extend(restore(extend(source), target, tmp_path)).stats().drawable_windows == 3
+    assert extend(copy_from(source, target, None)).stats().drawable_windows == 2

@@ -66,6 +66,31 @@ class TracedAndShrinking(DqnAgent):
         return loss_info
 
 
+class Centering(DqnAgent):
+    """It subtracts a running mean from the rewards, which it keeps in Python."""
+
+    mean = None
+
+    def _train(self, experience, weights):
+        mean = tf.reduce_mean(experience.reward)
+        self.mean = mean if self.mean is None else 0.9 * self.mean + 0.1 * mean
+        return super()._train(experience._replace(reward=experience.reward - self.mean), weights)
+
+
+class WithOwnTargetUpdate(DqnAgent):
+    """Its hook takes no arguments, as a schedule does, and needs AutoGraph."""
+
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self._update_target = self.copy_to_target
+
+    def copy_to_target(self):
+        if self.train_step_counter % 2 == 0:
+            pairs = zip(self._target_q_network.variables, self._q_network.variables, strict=True)
+            for target, source in pairs:
+                target.assign(source)
+
+
 class DoubleCategorical(CategoricalDqnAgent):
     """Rainbow's choice of the next action."""
 
@@ -175,6 +200,7 @@ class DdpgWithPenalty(DdpgAgent):
 
 ALL = [
     *(Munchausen, Conservative, Mellowmax, WarmingUp, TracedAndShrinking),
+    *(Centering, WithOwnTargetUpdate),
     *(DoubleCategorical, CountingCategorical),
     *(CountingSac, FixedTemperature, WithAuxiliaryLoss),
     *(CountingTd3, Td3WithCloning, Td3WithModel, DdpgWithOwnLosses, DdpgWithPenalty),

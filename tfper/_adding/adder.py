@@ -221,7 +221,7 @@ class Adder:
 
     def interrupt(self, environments: Any, owed_reset: tf.Tensor) -> Any:
         with self.environments.as_mask(environments) as chosen:
-            done = self._placement.run(Shard.interrupt, owed_reset=owed_reset, chosen=chosen)
+            done = self._placement.run(Shard.interrupt, owed_reset=owed_reset, copied=chosen)
             return sessions.after([done])
 
     def _require_rows(self, leaves: list[Leaf], environments: Any, axes: int = 1) -> Any:

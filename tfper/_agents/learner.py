@@ -90,7 +90,8 @@ class PrioritizedLearner(learner.Learner):
 
     def single_train_step(self, iterator: None) -> tf_agent.LossInfo:
         """Trains on one batch from the buffer, on each replica. `run` calls it."""
-        return self.strategy.run(self._train_replica, options=private.run_options(self))
+        with self._step.python.tracing():  # The replicas hand a part of their work to this thread.
+            return self.strategy.run(self._train_replica, options=private.run_options(self))
 
     def loss(
         self, experience_and_sample_info: Any = None, reduce_op: Any = tf.distribute.ReduceOp.SUM

@@ -14,6 +14,7 @@ from tfper._agents.batches import Batch
 from tfper._agents.trainers.trainer import Result, Trainer
 from tfper._inputs import checks
 from tfper._math.weights import sequence_priority
+from tfper._python import schedules
 
 ErrorFn = Callable[[Any, LossInfo], tf.Tensor] | Literal["parent"]
 
@@ -60,7 +61,11 @@ class Learning:
 
     @functools.cached_property
     def _train_in_graph(self) -> Callable[[Any, tf.Tensor], Result]:
-        return tf.function(self.trainer.train)
+        def train(experience: Any, weights: tf.Tensor) -> Result:
+            with schedules.intercepting([self.trainer.agent, *self.trainer.optimizers]):
+                return self.trainer.train(experience, weights)
+
+        return tf.function(train, autograph=False)
 
 
 def _per_window(errors: tf.Tensor, experience: Any) -> tf.Tensor:

@@ -10,6 +10,7 @@ from tf_agents.policies.tf_policy import TFPolicy
 from tf_agents.utils import common
 
 from tfper._agents import private
+from tfper._python import schedules
 from tfper._python.overrides import Function, overriding
 from tfper._xla import internals
 
@@ -21,7 +22,7 @@ class NoiseByRow:
         gaussians = [policy for policy in policies if isinstance(policy, GaussianPolicy)]
         self._distributions = [x for y in gaussians for x in private.noise_distributions(y)]
         self._device = device
-        self._states: dict[tuple[common.OUProcess, int], tf.Variable] = {}
+        self._processes: dict[tuple[common.OUProcess, int], _OuProcess] = {}
 
     @contextlib.contextmanager
     def installed(self, rows: int) -> Iterator[None]:
@@ -37,12 +38,24 @@ class NoiseByRow:
             stack.enter_context(overriding(common.OUProcess, "__call__", step_rows))
             yield
 
-    def _step(self, rows: int, process: common.OUProcess) -> tf.Tensor:
-        shared, damping, stddev = private.ou_settings(process)
-        if (process, rows) not in self._states:
-            with tf.init_scope(), tf.device(self._device):
-                zeros = tf.zeros([rows, *shared.shape], shared.dtype)
-                self._states[process, rows] = internals.plain_variable(zeros, "noise")
-        state = self._states[process, rows]
-        noise = tf.random.normal(state.shape, stddev=stddev, dtype=state.dtype)
-        return state.assign((1 - damping) * state + noise).read_value()
+    def _step(self, rows: int, shared: common.OUProcess) -> tf.Tensor:
+        if (shared, rows) not in self._processes:
+            self._processes[shared, rows] = _OuProcess(shared, rows, self._device)
+        return self._processes[shared, rows].step()
+
+
+class _OuProcess:
+    """Is like the policy's process, with a state for each row. It follows that one's `stddev`."""
+
+    def __init__(self, shared: common.OUProcess, rows: int, device: str) -> None:
+        state, self._damping, _ = private.ou_settings(shared)
+        self._stddev = lambda: private.ou_settings(shared).stddev
+        with tf.init_scope(), tf.device(device):
+            zeros = tf.zeros([rows, *state.shape], state.dtype)
+            self._state = internals.plain_variable(zeros, "noise")
+
+    def step(self) -> tf.Tensor:
+        state = self._state
+        stddev = tf.cast(schedules.value_of("stddev of OUProcess", self._stddev), state.dtype)
+        noise = stddev * tf.random.normal(state.shape, dtype=state.dtype)
+        return state.assign((1 - self._damping) * state + noise).read_value()

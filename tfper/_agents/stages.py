@@ -8,6 +8,7 @@ import tensorflow as tf
 from tfper._agents.batches import Batch, Batches
 from tfper._agents.learning import Learning
 from tfper._agents.trainers.trainer import Trainer
+from tfper._python.attributes import dicts_of
 from tfper._python.values import PythonValues
 from tfper._sampling.draws import SampleInfo
 from tfper._stages import status
@@ -69,9 +70,8 @@ def build_step(
 
 
 def _rate_schedules(trainer: Trainer) -> list[Any]:
-    """Keras' legacy optimizers keep theirs in a dict."""
-    settings = [x for optimizer in trainer.optimizers for x in vars(optimizer).values()]
-    settings += [x for nested in settings if type(nested) is dict for x in nested.values()]
+    dicts = [entries for optimizer in trainer.optimizers for entries in dicts_of(optimizer)]
+    settings = [value for entries in dicts for value in entries.values()]
     return [
         x for x in settings if isinstance(x, tf.keras.optimizers.schedules.LearningRateSchedule)
     ]

@@ -253,7 +253,7 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
         """Says that the environments go on from the newest frames, as when both were restored.
 
         Without this call, the frames that you add after a restore, a `clear` or a `copy_from` come
-        after a break. `Trajectory`s need neither, since they say where their episodes start.
+        after a break. `Trajectory`s mark their episodes' starts, and get a break only after a copy.
         """
         return self._change(Shard.continue_episodes)
 

@@ -96,14 +96,15 @@ class EpisodeTracker:
         """Whether the next frame by hand may be a reset step, for each environment."""
         return _owes_reset(tf.cast(self.newest.read(), tf.int32), f.RECORDED)
 
-    def interrupt(self, chosen: tf.Tensor, owed_reset: tf.Tensor) -> None:
+    def interrupt(self, chosen: tf.Tensor, owed_reset: tf.Tensor, by_copy: bool) -> None:
         """Makes the next frames of the chosen environments come after a break, from any sender.
 
-        `owed_reset` is what `owes_reset` gave before the restore, the clear or the copy.
+        `owed_reset` is what `owes_reset` gave before the restore, the clear or the copy. Frames
+        that mark their episodes' starts go on from their own buffer's, but not from a copy's.
         """
         newest = self.newest.read()
         flags = tf.cast(newest, tf.int32) & ~f.FROM_SOURCE
-        if not self.stream.marks_starts:
+        if by_copy or not self.stream.marks_starts:
             flags |= f.INTERRUPTED | bit(owed_reset, f.INTERRUPTED_END)
         self.newest.assign(tf.where(chosen, tf.cast(flags, tf.uint32), newest))
 

@@ -21,22 +21,32 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfper._python import overrides
+from tfper._python import attributes, overrides
 from tfper._xla import internals
 
 Schedule = Callable[[], Any]
 
+_WITHOUT_EFFECTS = {"Assert", "ReadVariableOp", "ResourceGather", "ResourceGatherNd"}
+_WITHOUT_EFFECTS |= {"Case", "If", "StatefulPartitionedCall", "While"}
+"""TensorFlow counts these as stateful. The last four only hold other ops."""
+
 
 def value_of(name: str, schedule: Schedule) -> Any:
     """Returns `schedule()`, in a graph as a tensor that cannot go stale."""
-    if tf.executing_eagerly():
-        return schedule()
+    followed = None if tf.executing_eagerly() else _followed(name, schedule)
+    return schedule() if followed is None else followed
+
+
+@tf.autograph.experimental.do_not_convert
+def _followed(name: str, schedule: Schedule) -> tf.Tensor | None:
+    """Returns None if the graph is simply to call the function."""
     feeder = _FEEDER.get()
-    if feeder is not None:
-        return feeder.value_of(name, schedule)
-    if _inspect(schedule).source.needs_host:
-        raise _not_fed(name)
-    return schedule()
+    with attributes.unnoted():
+        if feeder is not None:
+            return feeder.read(name, schedule)
+        if _inspect(schedule).source.needs_host:
+            raise _not_fed(name)
+    return None
 
 
 @contextlib.contextmanager
@@ -44,7 +54,7 @@ def intercepting(owners: Iterable[Any]) -> Iterator[None]:
     """Within the block, the schedules that these objects hold go through `value_of`."""
     with contextlib.ExitStack() as stack:
         for owner in owners:
-            for entries in _dicts_of(owner):
+            for entries in attributes.dicts_of(owner):
                 for key in [key for key, value in list(entries.items()) if _may_be_schedule(value)]:
                     name = f"{key} of {type(owner).__name__}"
                     wrap = functools.partial(_intercepted, name, overrides.original(entries[key]))
@@ -71,11 +81,11 @@ class Feeder:
         finally:
             _FEEDER.reset(token)
 
-    def value_of(self, name: str, schedule: Schedule) -> Any:
+    def read(self, name: str, schedule: Schedule) -> tf.Tensor | None:
         if id(schedule) not in self._inputs:
             self._inputs[id(schedule)] = self._new_input(name, schedule)
         found = self._inputs[id(schedule)]
-        return schedule() if found is None else found.read()
+        return None if found is None else found.read()
 
     def feed(self) -> None:
         for fed in self._fed:
@@ -131,30 +141,39 @@ class _Inspection(NamedTuple):
 
 
 def _inspect(schedule: Schedule) -> _Inspection:
+    trace = _trace(schedule, autograph=False)
+    if trace is None:
+        converted = _trace(schedule, autograph=True)
+        is_schedule = converted is None or _gives_only_a_number(converted)
+        return _Inspection(_Source.EAGER_MODE if is_schedule else _Source.OTHER)
+    if _is_literal(schedule) or not _gives_only_a_number(trace):
+        return _Inspection(_Source.OTHER)
+    if not any(x.dtype == tf.resource for x in trace.captured_inputs):
+        return _Inspection(_Source.PYTHON)
+    result = trace.structured_outputs
+    can_be_fed = result.dtype.is_floating and result.shape.is_fully_defined()
+    return _Inspection(_Source.VARIABLES if can_be_fed else _Source.OTHER, trace)
+
+
+def _trace(schedule: Schedule, autograph: bool) -> Any:
+    """Returns None if it needs eager mode."""
+
     def number() -> tf.Tensor | None:
-        value = schedule()
-        return _as_tensor(value) if _is_number(value) else None
+        return _tensor_if_number(schedule())
 
     try:
         with internals.without_op_callbacks():
-            trace = tf.function(number, autograph=False).get_concrete_function()
+            return tf.function(number, autograph=autograph).get_concrete_function()
     except (AttributeError, NotImplementedError, TypeError, ValueError):
-        return _Inspection(_Source.EAGER_MODE)
+        return None
 
-    result = trace.structured_outputs
-    stateful = {op.type for op in trace.graph.get_operations() if op.op_def.is_stateful}
+
+def _gives_only_a_number(trace: Any) -> bool:
+    """Whether the host could call the function in the place of the graph."""
+    has_effects = bool(internals.stateful_ops(trace) - _WITHOUT_EFFECTS)
     captures = [x for x in trace.captured_inputs if x.dtype != tf.resource]
-    if (
-        result is None
-        or _is_literal(schedule)
-        or stateful - {"ReadVariableOp"}
-        or any(map(tf.is_symbolic_tensor, captures))
-    ):
-        return _Inspection(_Source.OTHER)
-    if len(captures) == len(trace.captured_inputs):
-        return _Inspection(_Source.PYTHON)
-    can_be_fed = result.dtype.is_floating and result.shape.is_fully_defined()
-    return _Inspection(_Source.VARIABLES if can_be_fed else _Source.OTHER, trace)
+    needs_graph = any(map(tf.is_symbolic_tensor, captures))
+    return trace.structured_outputs is not None and not (has_effects or needs_graph)
 
 
 class _Input:
@@ -169,7 +188,9 @@ class _Input:
         self._last_number: Any = None
         with tf.init_scope():
             if self.source.needs_host:
-                first = _as_tensor(schedule())
+                first = _tensor_if_number(schedule())
+                if first is None:
+                    raise TypeError(f"{name} needs eager mode, so its caller cannot be traced.")
             else:  # The lowest float says that nothing has been fed.
                 result = self._trace.structured_outputs
                 first = tf.constant(result.dtype.min, result.dtype, result.shape)
@@ -208,17 +229,22 @@ class _Input:
 
 def _is_literal(schedule: Schedule) -> bool:
     """Whether it refers to nothing that could change, as in `lambda: tf.constant(0.5)`."""
-    if not inspect.isfunction(schedule) or schedule.__closure__ or schedule.__defaults__:
+    if getattr(schedule, "__name__", None) != "<lambda>" or not inspect.isfunction(schedule):
+        return False
+    has_inner_code = any(map(inspect.iscode, schedule.__code__.co_consts))
+    if has_inner_code or schedule.__closure__ or schedule.__defaults__ or schedule.__kwdefaults__:
         return False
     return all(value is tf for value in inspect.getclosurevars(schedule).globals.values())
 
 
-def _is_number(value: Any) -> bool:
+@tf.autograph.experimental.do_not_convert
+def _tensor_if_number(value: Any) -> tf.Tensor | None:
     """Arrays count too, and so do the variables of Keras 3."""
     is_numpy = isinstance(value, np.ndarray | np.generic)
     is_list = isinstance(value, list | tuple) and all(isinstance(x, numbers.Real) for x in value)
-    is_tensor = tf.is_tensor(value) or hasattr(value, "assign")
-    return isinstance(value, numbers.Real) or is_numpy or is_tensor or (is_list and bool(value))
+    is_tensor = isinstance(value, tf.Tensor) or hasattr(value, "assign")
+    is_number = isinstance(value, numbers.Real) or is_numpy or is_tensor or (is_list and value)
+    return _as_tensor(value) if is_number else None
 
 
 def _as_tensor(value: Any) -> tf.Tensor:
@@ -227,11 +253,6 @@ def _as_tensor(value: Any) -> tf.Tensor:
         return tf.convert_to_tensor(value)
     array = np.asarray(value)
     return tf.constant(array if array.dtype == bool else array.astype(np.float32))
-
-
-def _dicts_of(owner: Any) -> list[dict[str, Any]]:
-    """Keras' legacy optimizers keep their rates in a dict."""
-    return [vars(owner), *[x for x in list(vars(owner).values()) if type(x) is dict]]
 
 
 def _may_be_schedule(value: Any) -> bool:
@@ -249,7 +270,7 @@ def _intercepted(name: str, schedule: Schedule, outer: overrides.Function) -> ov
     def call(*arguments: Any, **keywords: Any) -> Any:
         return outer(*arguments, **keywords) if arguments or keywords else value_of(name, schedule)
 
-    return tf.autograph.experimental.do_not_convert(call)
+    return call
 
 
 def _not_fed(name: str) -> TypeError:

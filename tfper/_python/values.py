@@ -20,14 +20,10 @@ class PythonValues:
     """Those of one train step, or of one policy."""
 
     def __init__(self, device: str, owners: Sequence[Any], optimizers: Sequence[Any] = ()) -> None:
-        """It knows the schedules and the attributes of `owners`, and the schedules of `optimizers`.
-
-        Optimizers set attributes of their own when they are first traced.
-        """
         self._device = device
         self._owners = owners
         self._optimizers = optimizers
-        self._attributes = Attributes(owners)
+        self._attributes = Attributes(owners, optimizers)
         self.feeder = schedules.Feeder(device)
         self._calls = 0
         self._next_check = 2
@@ -66,7 +62,8 @@ class PythonValues:
         return f"it changes {changed[0]}"
 
     def refresh(self, calls: int = 1) -> None:
-        """Checks at the calls 2, 4, 8 and so on, and later at every 500th."""
+        """Makes the slower checks at the calls 2, 4, 8 and so on, and later at every 500th."""
+        self._attributes.check_assignments()
         self._calls += calls
         if self._calls >= self._next_check:
             self._attributes.check()

@@ -106,9 +106,11 @@ class Shard:
             return tf.zeros([self.options.batch_size], tf.bool)
         return self.episodes.owes_reset()
 
-    def interrupt(self, owed_reset: tf.Tensor, chosen: tf.Tensor | bool = True) -> None:
+    def interrupt(self, owed_reset: tf.Tensor, copied: tf.Tensor | None = None) -> None:
+        """Follows a restore or a clear, or a copy into the environments that `copied` marks."""
         if self.episodes:
-            self.episodes.interrupt(chosen, owed_reset)
+            by_copy = copied is not None
+            self.episodes.interrupt(copied if by_copy else True, owed_reset, by_copy)
 
     def continue_episodes(self) -> None:
         if self.episodes:

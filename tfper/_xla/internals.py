@@ -15,12 +15,15 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context, core, executor, record
 from tensorflow.python.framework import (
     auto_control_deps_utils,
     function_def_to_graph,
     kernels,
     op_callbacks,
+    op_def_registry,
 )
 from tensorflow.python.ops import handle_data_util, resource_variable_ops, summary_ops_v2
 from tensorflow.python.trackable import base
@@ -110,16 +113,32 @@ def is_on_tape(tensor: tf.Tensor) -> bool:
     return record.should_record_backprop([tensor])
 
 
-def python_function(function: Any) -> Callable[..., Any] | None:
-    """Returns what a `tf.function` wraps, or None for any other function.
+def innermost_function(wrapper: Any) -> Any:
+    """Returns the `tf.function` that holds the Python, or None if `wrapper` is no `tf.function`.
 
     It also looks through `do_not_convert`, in which a `Learner` wraps its agent's `train`.
     """
-    if isinstance(function, tf.types.experimental.GenericFunction):
-        return python_function(function.python_function) or function.python_function
-    if hasattr(function, "autograph_info__") and not inspect.ismethod(function):
-        return python_function(getattr(function, "__wrapped__", None))
+    if isinstance(wrapper, tf.types.experimental.GenericFunction):
+        return innermost_function(wrapper.python_function) or wrapper
+    if hasattr(wrapper, "autograph_info__") and not inspect.ismethod(wrapper):
+        return innermost_function(getattr(wrapper, "__wrapped__", None))
     return None
+
+
+def with_autograph_of(function: Any, plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `plain` as the `tf.function` around it would trace it."""
+    if tf.executing_eagerly() or not function._autograph:
+        return plain
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return autograph.convert(recursive=True, conversion_ctx=enabled)(plain)
+
+
+def stateful_ops(trace: Any) -> set[str]:
+    """Returns the types of a trace's stateful ops, at any depth."""
+    graph = trace.graph.as_graph_def()
+    nodes = [*graph.node, *[node for body in graph.library.function for node in body.node_def]]
+    definitions = filter(None, [op_def_registry.get(node.op) for node in nodes])
+    return {definition.name for definition in definitions if definition.is_stateful}
 
 
 def gather_runs(vector: tf.Tensor, starts: tf.Tensor, width: int) -> tf.Tensor:

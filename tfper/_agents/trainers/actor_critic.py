@@ -64,7 +64,7 @@ class _TwinCriticTrainer(_ActorCriticTrainer):
     num_critics = 2
 
     def mended(self) -> contextlib.AbstractContextManager[None]:
-        return overriding(self.agent, private.APPLY_GRADIENTS, self._in_order)
+        return overriding(self.parent, private.APPLY_GRADIENTS, self._in_order)
 
     def build_optimizers(self) -> None:
         variables, optimizer = self._critic_variables(), private.critic_optimizer(self.agent)
@@ -76,10 +76,10 @@ class _TwinCriticTrainer(_ActorCriticTrainer):
     def _in_order(self, apply_gradients: Function) -> Function:
         places = {id(variable): i for i, variable in enumerate(self._critic_variables())}
 
-        def call(gradients: Any, variables: Any, optimizer: Any) -> Any:
+        def call(agent: TFAgent, gradients: Any, variables: Any, optimizer: Any) -> Any:
             order = sorted(range(len(variables)), key=lambda i: places.get(id(variables[i]), -1))
             ordered = [[values[i] for i in order] for values in (gradients, variables)]
-            return apply_gradients(ordered[0], ordered[1], optimizer)
+            return apply_gradients(agent, ordered[0], ordered[1], optimizer)
 
         return call
 
@@ -122,6 +122,11 @@ class DdpgTrainer(_ActorCriticTrainer):
                 "the same rank, or use Td3Agent."
             )
         self._action_rank = ranks.pop()
+        if "actor_loss" in vars(agent) and "actor_loss" not in self.traced_methods():
+            raise ValueError(
+                f"The actor_loss of this {self.name} was assigned, so tfper cannot tell which "
+                "shape of weights it needs. Override it in a subclass."
+            )
 
     def mended(self) -> contextlib.AbstractContextManager[None]:
         """It overrides the class's method, so that a subclass's own still gets `[B]` weights."""

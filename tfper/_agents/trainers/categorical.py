@@ -1,6 +1,7 @@
 """`CategoricalDqnAgent` ignores weights, and reports no errors. It gets an equal loss that does."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -30,21 +31,30 @@ class CategoricalTrainer(Trainer):
             )
 
     def train(self, experience: Any, weights: tf.Tensor) -> Result:
-        errors = None
-        if self.needs_errors and self.changed_methods:  # A subclass may not pass them on.
-            errors = _cross_entropies(self.agent, experience, False, **scales_of(self.agent))
-        with _with_weighted_loss():
+        spare = None
+        if self.needs_errors and self.changed_methods:  # A subclass may not call the parent's loss.
+            spare = _cross_entropies(self.agent, experience, False, **scales_of(self.agent))
+        with _with_weighted_loss() as errors:
             loss_info = self.call_train(experience, weights)
-        return Result(loss_info, errors if self.changed_methods else loss_info.extra.td_error)
+        return Result(loss_info, errors[0] if len(errors) == 1 else spare)
 
     def loss(self, experience: Any, weights: tf.Tensor | None) -> LossInfo:
         with _with_weighted_loss():
             return self.call_loss(experience, weights, **scales_of(self.agent))
 
 
-def _with_weighted_loss() -> contextlib.AbstractContextManager[None]:
-    """It overrides the class's method, so that a subclass finds it as `super()._loss`."""
-    return overriding(CategoricalDqnAgent, private.LOSS, lambda _: _weighted_loss)
+@contextlib.contextmanager
+def _with_weighted_loss() -> Iterator[list[tf.Tensor]]:
+    """Gives the errors of each call of the loss, which a subclass finds as `super()._loss`."""
+    errors: list[tf.Tensor] = []
+
+    def loss(*arguments: Any, **keywords: Any) -> LossInfo:
+        loss_info = _weighted_loss(*arguments, **keywords)
+        errors.append(loss_info.extra.td_error)
+        return loss_info
+
+    with overriding(CategoricalDqnAgent, private.LOSS, lambda _: loss):
+        yield errors
 
 
 def _weighted_loss(

@@ -20,9 +20,6 @@ class DqnTrainer(Trainer):
         self._td_loss = TdLoss(agent, DqnAgent, private.LOSS)
 
     def train(self, experience: Any, weights: tf.Tensor) -> Result:
-        agent = self.agent
-        if type(agent) in self.stock_agents and agent.train_sequence_length:
-            experience = experiences.as_transition(experience, private.gamma(agent))
         with self._td_loss.installed() as calls:
             loss_info = self.call_train(experience, weights)
         self._td_loss.check(calls, loss_info)
@@ -34,6 +31,12 @@ class DqnTrainer(Trainer):
                 "error_fn that returns one for each row."
             )
         return Result(loss_info, errors)
+
+    def converted(self, experience: Any) -> Any:
+        """The agent's own conversion of a window has a loop, at which a GPU's host would wait."""
+        if type(self.agent) in self.stock_agents and self.agent.train_sequence_length:
+            return experiences.as_transition(experience, private.gamma(self.agent))
+        return experience
 
     def loss(self, experience: Any, weights: tf.Tensor | None) -> LossInfo:
         with self._td_loss.installed():

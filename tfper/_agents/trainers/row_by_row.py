@@ -26,7 +26,11 @@ class RowByRow:
 def _apply_to_each(loss: Function, targets: tf.Tensor, predictions: tf.Tensor) -> tf.Tensor:
     shape = tf.shape(predictions)
     columns = [tf.reshape(x, [-1, 1]) for x in (tf.broadcast_to(targets, shape), predictions)]
-    return tf.reshape(tf.vectorized_map(lambda pair: loss(*pair), columns), shape)
+    try:
+        losses = tf.vectorized_map(lambda pair: loss(*pair), columns, fallback_to_while_loop=False)
+    except ValueError:  # An op has no vectorized form. XLA could not compile that fallback's loop.
+        losses = tf.map_fn(lambda pair: loss(*pair), columns, fn_output_signature=predictions.dtype)
+    return tf.reshape(losses, shape)
 
 
 def _is_sum(loss: Function) -> bool:

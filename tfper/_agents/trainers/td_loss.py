@@ -51,7 +51,7 @@ class TdLoss:
         calls = Calls(is_left_out)
         with (
             overriding(self._agent, private.TD_LOSS, functools.partial(self._around, calls)),
-            overriding(self._parent, self._method, functools.partial(_around_parent, calls)),
+            overriding(self._parent, self._method, functools.partial(self._around_parent, calls)),
         ):
             yield calls
 
@@ -72,6 +72,23 @@ class TdLoss:
 
         return td_loss
 
+    def _around_parent(self, calls: Calls, loss: Function) -> Function:
+        """A subclass of DQN or SAC may hand its parent another function."""
+        stand_in = getattr(self._agent, private.TD_LOSS)
+
+        def parents_loss(agent: TFAgent, *arguments: Any, **keywords: Any) -> Any:
+            given = keywords.get("td_errors_loss_fn")
+            if given is not None and given is not stand_in:
+                keywords["td_errors_loss_fn"] = self._around(calls, given)
+            calls.is_in_parent = True
+            result = loss(agent, *arguments, **keywords)
+            calls.is_in_parent = False
+            if given is not None and getattr(agent, private.TD_LOSS) is not stand_in:
+                setattr(agent, private.TD_LOSS, given)  # DQN keeps what it is given.
+            return result
+
+        return parents_loss
+
     @tf.autograph.experimental.do_not_convert
     def _take(self, calls: Calls, function: Function, call: Call, losses: tf.Tensor) -> tf.Tensor:
         """Notes a call, and returns a loss for each row. An auxiliary loss stays as it is."""
@@ -90,13 +107,3 @@ class TdLoss:
         if calls.is_left_out is None or len(losses.shape) != 2:
             return losses
         return tf.where(calls.is_left_out, tf.zeros_like(losses), losses)
-
-
-def _around_parent(calls: Calls, loss: Function) -> Function:
-    def parents_loss(*arguments: Any, **keywords: Any) -> Any:
-        calls.is_in_parent = True
-        result = loss(*arguments, **keywords)
-        calls.is_in_parent = False
-        return result
-
-    return parents_loss

@@ -1,6 +1,7 @@
 """Calls the user's own agent with weights, while this thread overrides some of its functions."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
@@ -48,12 +49,14 @@ class Trainer:
 
     @property
     def optimizers(self) -> list[Any]:
-        return [x for x in vars(self.agent).values() if hasattr(x, "apply_gradients")]
+        return _optimizers_in(self.agent)
 
     @property
     def wants_graph(self) -> bool:
-        """Whether the user has made a `tf.function` of `train`, or of what that calls."""
-        return bool({"train", private.TRAIN} & self._traced_methods().keys())
+        """Whether all that `agent.train` does lies in a `tf.function` of the user's."""
+        traced = self.traced_methods()
+        is_wrapped = "train" in vars(self.agent) or self._is_changed("train")
+        return "train" in traced or (private.TRAIN in traced and not is_wrapped)
 
     def build_optimizers(self) -> None:
         """Is for a caller that is about to call `agent.train` itself."""
@@ -87,15 +90,27 @@ class Trainer:
     def without_functions(self) -> Iterator[None]:
         """Unwraps the agent's `tf.function`s, whose traces would ignore the overrides."""
         with contextlib.ExitStack() as stack:
-            for name, plain in self._traced_methods().items():
+            for name, function in self.traced_methods().items():
+                plain = internals.with_autograph_of(function, self._python_of(name, function))
                 stack.enter_context(overriding(self.agent, name, _returning(plain)))
             yield
 
-    def _traced_methods(self) -> dict[str, Function]:
-        """Returns the Python function of each method that is a `tf.function`."""
+    def traced_methods(self) -> dict[str, Any]:
+        """Returns the methods that are `tf.function`s, by name."""
         methods = {name: overrides.original(getattr(self.agent, name)) for name in self._methods}
-        plain = {name: internals.python_function(method) for name, method in methods.items()}
-        return {name: function for name, function in plain.items() if function is not None}
+        functions = {name: internals.innermost_function(x) for name, x in methods.items()}
+        return {name: function for name, function in functions.items() if function is not None}
+
+    def converted(self, experience: Any) -> Any:
+        """Returns what the agent itself is to get, of what a wrapper has passed on."""
+        return experience
+
+    def _python_of(self, name: str, function: Any) -> Function:
+        """A method that was bound earlier would ignore an override in its class."""
+        plain, agent = function.python_function, self.agent
+        if getattr(plain, "__self__", None) is agent and plain.__name__ == name:
+            return functools.partial(getattr(type(agent), name), agent)
+        return plain
 
     def _is_changed(self, name: str) -> bool:
         return getattr(type(self.agent), name) is not getattr(self.parent, name)
@@ -113,7 +128,7 @@ class Trainer:
                 raise self._ignores_weights()
             calls.append(weights)
             own_train = getattr(agent, private.TRAIN)
-            return own_train(experience=experience, weights=weights, **keywords)
+            return own_train(experience=self.converted(experience), weights=weights, **keywords)
 
         with overriding(agent, private.BOUND_TRAIN, _returning(train)):
             yield
@@ -146,6 +161,12 @@ class Trainer:
             f"The train of this {self.name} ignores its argument weights, so prioritized draws "
             "would bias it. Pass the weights on to the loss, and multiply each row's by them."
         )
+
+
+def _optimizers_in(owner: Any) -> list[Any]:
+    """Some, such as `LossScaleOptimizer`, hold another."""
+    own = [x for x in vars(owner).values() if hasattr(x, "apply_gradients")]
+    return own + [inner for optimizer in own for inner in _optimizers_in(optimizer)]
 
 
 def _current_graph() -> tf.Graph | None:
