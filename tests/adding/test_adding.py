@@ -167,6 +167,7 @@ def test_a_broken_stack_in_any_chunk_changes_nothing(wrong, short_blocks):
     assert state(buffer) == before
 
 
+@pytest.mark.slow
 def test_the_host_reaches_the_environments_of_every_shard():
     strategy = buffers.mirrored(2)
     with strategy.scope():

@@ -58,12 +58,12 @@ def test_the_default_options_find_the_true_value(kind, loss, jit_compile):
 @pytest.mark.parametrize(
     ("kind", "name", "mode"),
     [
-        *[(DqnAgent, name, "eager") for name in REDUCING],
         (DdpgAgent, "v1", "eager"),
-        (Td3Agent, "keras_none", "eager"),
-        (subclasses.SacWithoutNoise, "l2", "eager"),
+        (DqnAgent, "l2", "eager"),
         *[pytest.param(DqnAgent, x, "xla", marks=pytest.mark.slow) for x in REDUCING],
         *[pytest.param(DdpgAgent, x, "graph", marks=pytest.mark.slow) for x in REDUCING],
+        pytest.param(Td3Agent, "keras_none", "eager", marks=pytest.mark.slow),
+        pytest.param(subclasses.SacWithoutNoise, "l2", "eager", marks=pytest.mark.slow),
     ],
 )
 def test_a_loss_that_reduces_the_batch_is_applied_row_by_row(kind, name, mode):

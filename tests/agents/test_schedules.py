@@ -205,6 +205,7 @@ def test_a_step_follows_a_schedule_as_it_does_in_eager_mode(what, kind, way, tmp
 @pytest.mark.parametrize("what", ["beta", "learning_rate"])
 @pytest.mark.parametrize(("jit_compile", "callers_xla"), [(None, 0), (None, 1), ("auto", 0)])
 @pytest.mark.variants
+@pytest.mark.slow
 def test_the_users_own_function_refuses_a_schedule_from_python(what, jit_compile, callers_xla):
     rate = (lambda: decay(0)) if what == "learning_rate" else 0.1
     agent = subclasses.build(DqnAgent, lambda: tf_keras.optimizers.legacy.SGD(rate))

@@ -32,7 +32,15 @@ WAYS = {
     "graph": lambda *both: tf.function(as_step(*both)),
     "callers_xla": lambda *both: tf.function(as_step(*both), jit_compile=True),
 }
-ALSO_QUICK = {(subclasses.CountingTd3, "auto"), (subclasses.Centering, "auto")}
+QUICK = {
+    (subclasses.CountingTd3, "auto"),
+    (subclasses.WarmingUp, "auto"),
+    (subclasses.Centering, "auto"),
+    (subclasses.CountingCategorical, "eager"),
+    (subclasses.CountingSac, "eager"),
+    (subclasses.DdpgWithPenalty, "eager"),
+    (subclasses.DdpgWithOwnLosses, "eager"),
+}
 
 
 def cases():
@@ -41,7 +49,7 @@ def cases():
             has_state = issubclass(kind, subclasses.Counting | subclasses.Centering)
             if has_state and way in ("graph", "callers_xla"):
                 continue  # In the user's own graph Python runs once, as it would for `agent.train`.
-            marks = [] if way == "eager" or (kind, way) in ALSO_QUICK else [pytest.mark.slow]
+            marks = [] if (kind, way) in QUICK else [pytest.mark.slow]
             yield pytest.param(kind, way, marks=marks, id=f"{kind.__name__}-{way}")
 
 
@@ -95,7 +103,8 @@ def test_an_auxiliary_loss_does_not_reach_the_priorities():
     np.testing.assert_allclose(*priorities, 1e-6)
 
 
-@pytest.mark.parametrize("parent", [SacAgent, Td3Agent, DdpgAgent])
+@pytest.mark.parametrize("parent", [Td3Agent, SacAgent, DdpgAgent])
+@pytest.mark.variants
 def test_a_loss_of_its_own_whose_errors_are_unclear_needs_an_error_function(parent):
     class Unclear(parent):
         def critic_loss(self, time_steps, actions, next_time_steps, weights=None, **_):

@@ -43,6 +43,7 @@ def test_on_one_policy():
 @pytest.mark.parametrize("jit_compile", [None, "auto", True, False])
 @pytest.mark.parametrize("name", ["td3", "c51", "dqn"])
 @pytest.mark.variants
+@pytest.mark.slow
 def test_on_one_step(name, jit_compile):
     agent = agents.KINDS[name](optimizer=agents.adam, train_step_counter=tf.Variable(np.int64(0)))
     step = tfper.make_train_step(agent, agents.prepared(agent), 5, jit_compile=jit_compile)

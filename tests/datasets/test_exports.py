@@ -52,6 +52,7 @@ def test_both_exports_load_as_they_were(autoreset):
     assert transitions(tfper.from_minari(tfper.to_minari(buffer), 256)) == expected
 
 
+@pytest.mark.slow
 def test_minari_saves_the_episodes_and_loads_them_again(tmp_path, monkeypatch):
     minari = pytest.importorskip("minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
@@ -86,6 +87,7 @@ def read_all(replay):
 
 
 @pytest.mark.parametrize("storage", ["hdf5", "arrow", "parquet"])
+@pytest.mark.slow
 def test_each_storage_of_minari_saves_an_export_that_loads_again(storage, tmp_path, monkeypatch):
     minari = pytest.importorskip("minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
@@ -110,6 +112,7 @@ def test_each_storage_of_minari_saves_an_export_that_loads_again(storage, tmp_pa
 
 
 @pytest.mark.parametrize("way", ["d4rl", "minari"])
+@pytest.mark.slow
 def test_stacks_that_begin_in_mid_episode_or_lack_their_last_are_loaded(way):
     """The buffer has wrapped, and has no last observations."""
     spec = STEP | FLAGS | {"observation": tf.TensorSpec([3])}
@@ -168,6 +171,7 @@ def test_adds_during_an_export_take_away_only_what_they_overwrite(way, monkeypat
     assert [row[:2] for row in transitions(loaded)[0]] == steps and len(loaded) == len(steps) + 3
 
 
+@pytest.mark.slow
 def test_a_field_that_comes_with_the_observation_survives_an_export():
     arrays = {"observations": [0, 1], "next_observations": [1, 2], "actions": [0, 0]}
     arrays |= {"rewards": [0, 0], "lives": [5, 4], "next_lives": [4, 3], "costs": [1, 1]}

@@ -42,6 +42,7 @@ def rollout(*observations, ends=()):
     return {"observation": x, "reward": x, "terminated": x < 0, "truncated": np.isin(x, ends)}
 
 
+@pytest.mark.slow
 def test_the_transitions_are_those_that_the_actors_took():
     replay, _, inbox = setting()
     for index, steps in enumerate([23, 40]):
