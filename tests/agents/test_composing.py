@@ -51,6 +51,7 @@ def test_the_loss_is_that_on_the_joined_batch_and_each_buffer_gets_its_own_error
 
 
 @pytest.mark.parametrize("name", agents.slow_except("dqn"))
+@pytest.mark.slow
 def test_windows_and_a_data_set_in_one_compiled_call(name):
     agent = agents.KINDS[name](gamma=0.5)
     buffers = [agents.prepared(agent), offline(agent)]

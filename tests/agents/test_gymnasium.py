@@ -64,6 +64,7 @@ def make(name):
 
 
 @pytest.mark.parametrize("name", agents.slow_except("dqn"))
+@pytest.mark.slow
 def test_the_loss_is_that_on_the_same_steps_as_trajectories(name):
     is_discrete = name in agents.DISCRETE
     env = Wandering(spaces.Discrete(2) if is_discrete else spaces.Box(-1, 1, (1,)))
@@ -104,6 +105,7 @@ def randomized(agent, scale=0.3):
         ],
     ],
 )
+@pytest.mark.slow
 def test_recorded_windows_train_as_the_same_steps_as_trajectories(name, windows):
     options, is_recurrent = {"windows": windows, "seed": 0, "epsilon": 0}, name == "recurrent"
     env = Wandering(spaces.Box(-1, 1, (1,)) if name == "td3" else spaces.Discrete(2))
@@ -216,6 +218,7 @@ def test_the_specs_have_the_bounds_of_one_environment():
     ids=repr,
 )
 @pytest.mark.variants
+@pytest.mark.slow
 def test_a_dqn_trains_on_any_type_of_observation(seen):
     env = tfper.record(Wandering(spaces.Discrete(2), seen), 64, chunk=64)
     steps, actions = tfper.agent_specs(env)

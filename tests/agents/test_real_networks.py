@@ -83,6 +83,7 @@ AUGMENTATIONS = {
 
 
 @pytest.mark.parametrize("name", AUGMENTATIONS)
+@pytest.mark.slow
 def test_an_augmentation_trains_on_kernels_that_suit_it_and_follows_the_seed(name):
     make, reason = AUGMENTATIONS[name]
 
@@ -132,6 +133,7 @@ def test_a_transform_may_branch_on_a_tensor():
     assert runner_of(*on_images(), transform=transform)[0]().extra.td_error[0] > 900
 
 
+@pytest.mark.slow
 def test_the_lstm_layer_of_keras_trains_as_in_eager_mode():
     def build():
         tf_keras.utils.set_random_seed(0)
@@ -210,6 +212,7 @@ def test_bad_data_raises_and_changes_neither_agent_nor_priorities(name, jit_comp
 
 @pytest.mark.parametrize("device", ["cpu", "accelerator"])
 @pytest.mark.parametrize("name", agents.slow_except("sac"))
+@pytest.mark.slow
 def test_no_agent_learns_from_a_nan_reward_inside_the_users_compiled_function(
     name, device, monkeypatch
 ):
@@ -240,6 +243,7 @@ def test_an_agent_without_a_check_of_its_own_keeps_its_weights_too():
 
 
 @pytest.mark.parametrize("jit_compile", KERNELS)
+@pytest.mark.slow
 def test_with_nothing_to_draw_act_changes_nothing(jit_compile):
     agent = agents.dqn(optimizer=agents.adam)
     buffer = agents.prepared(agent)
@@ -251,6 +255,7 @@ def test_with_nothing_to_draw_act_changes_nothing(jit_compile):
         assert train().loss == 0 and agents.state(agent) == before
 
 
+@pytest.mark.slow
 def test_tensorflows_kernels_write_the_agents_own_summaries_when_they_are_due(tmp_path):
     agent, replay = on_images()
     train, _ = runner_of(agent, replay, jit_compile=False)

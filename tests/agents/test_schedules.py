@@ -71,7 +71,9 @@ def test_each_environment_gets_its_own_epsilon(form):
     epsilons = [0.0, 1.0] * 64
     variable = tf.Variable(epsilons)
     schedule = (lambda: 1 * variable) if form == "variable" else lambda: form(epsilons)
-    actions = tfper.make_act(preferring_0(epsilon_greedy=schedule).collect_policy)(ROWS[:128])
+    act = tfper.make_act(preferring_0(epsilon_greedy=schedule).collect_policy)
+    assert "at the first call" in str(act)
+    actions = act(ROWS[:128])
     assert not actions[::2].any() and 0.3 < actions[1::2].mean() < 0.7
 
 
@@ -113,10 +115,13 @@ def test_a_schedule_may_read_its_owners_attributes():
 
 def test_a_changed_attribute_is_refused_if_the_program_has_read_it():
     agent = preferring_0(epsilon_greedy=lambda: 1.0, optimizer=subclasses.legacy_adam)
-    agent.episodes = 0
+    agent.episodes, agent.spare_optimizer = 0, subclasses.legacy_adam()
+    agent.train = tf.autograph.experimental.do_not_convert(agent.train)
     act = tfper.make_act(agent.collect_policy, tfper.make_train_step(agent, filled(agent), 4))
     for agent.episodes in range(9):
         act([1, 0])
+        agent.train = tf.autograph.experimental.do_not_convert(agent.train)
+        agent.spare_optimizer.apply_gradients([(tf.zeros([]), tf.Variable(0.0))])
     for owner, name in [
         (agent.collect_policy, "_epsilon"),
         (agent, "_gamma"),

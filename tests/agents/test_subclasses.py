@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from tf_agents.agents import CategoricalDqnAgent, DdpgAgent, SacAgent, Td3Agent
+from tf_agents.agents import CategoricalDqnAgent, DdpgAgent, DqnAgent, SacAgent, Td3Agent
 from tf_agents.utils import common
 
 import tfper
@@ -87,6 +87,7 @@ def test_it_says_why_an_agent_that_counts_in_python_is_not_compiled():
     assert agent.updates == 0
 
 
+@pytest.mark.slow
 def test_a_step_that_waits_for_frames_counts_no_update():
     agent = subclasses.build(subclasses.CountingCategorical)
     empty = tfper.TFPrioritizedReplayBuffer(agent.collect_data_spec, 1, 8)
@@ -168,3 +169,14 @@ def test_the_priorities_of_c51_are_those_of_the_loss_that_ran():
     halved.update_frames(keys := halved.keys(), {"reward": halved.read(keys)[0].reward / 2})
     as_step(agent, buffer)(), as_step(plain, halved)()
     np.testing.assert_allclose(buffer.priorities(KEYS), halved.priorities(KEYS), 1e-6)
+
+
+def test_a_train_of_its_own_may_also_train_without_weights():
+    class Rehearsing(DqnAgent):
+        def train(self, experience, weights=None):
+            super().train(experience)
+            return super().train(experience, weights)
+
+    agent = subclasses.build(Rehearsing, agents.sgd)
+    as_step(agent, filled(agent))()
+    assert agent.train_step_counter == 2

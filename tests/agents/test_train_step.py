@@ -78,6 +78,7 @@ def test_two_step_ddqn_with_an_active_summary_writer(tmp_path):
 @pytest.mark.parametrize("num_steps", [4, 7])
 @pytest.mark.parametrize("ending", ["terminal", "boundary", "break"])
 @pytest.mark.variants
+@pytest.mark.slow
 def test_padding_changes_neither_gradient_nor_priority(num_steps, ending):
     """Every value is 1 and gamma is 1/2, so a step's error is its reward less 1/2, or at a terminal
     less 1. The network has a bias, so even an observation of zeros would get an error.

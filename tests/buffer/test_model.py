@@ -302,6 +302,7 @@ class Machine(stateful.RuleBasedStateMachine):
             assert values.numpy().tolist() == expected
 
 
+@pytest.mark.slow
 def test_the_buffer_that_record_builds_agrees_with_the_model(tmp_path, short_blocks):
     check({"batch_size": 3, "max_length": 7, **AS_RECORDED}, tmp_path)
 

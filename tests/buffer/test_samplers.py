@@ -60,6 +60,7 @@ def test_a_second_sampler_draws_as_it_would_on_a_buffer_of_its_own(own, tmp_path
         if time == 40:
             path = tf.train.Checkpoint(buffer=shared).write(f"{tmp_path}/saved")
             tf.train.Checkpoint(buffer=restored).read(path).assert_consumed()
+            restored.continue_episodes()
             shared = restored
         model = shared.samplers["model"]
         assert model.can_sample() == alone.can_sample()

@@ -43,6 +43,7 @@ def transitions(replay):
 
 
 @pytest.mark.parametrize("autoreset", ["next_step", pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_both_exports_load_as_they_were(autoreset):
     buffer = filled(autoreset)
     arrays, expected = tfper.to_d4rl(buffer), transitions(buffer)

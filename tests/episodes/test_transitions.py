@@ -94,6 +94,7 @@ def check_transitions(buffer, logs, n_step):
     ],
 )
 @pytest.mark.variants
+@pytest.mark.slow
 def test_the_law_against_a_log(autoreset, options, tmp_path):
     spec = {
         **(FLAGS if autoreset else EPISODIC),

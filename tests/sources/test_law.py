@@ -226,6 +226,7 @@ def wrapped(env):
 @pytest.mark.parametrize("chunk", [1, 6])
 @pytest.mark.parametrize("stacks", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.variants
+@pytest.mark.slow
 def test_the_law_against_a_log(mode, chunk, stacks, tmp_path):
     random = np.random.default_rng([chunk, stacks, [None, *AutoresetMode].index(mode)])
     run = Run(mode, chunk, stacks, random, f"{tmp_path}/saved")

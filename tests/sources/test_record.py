@@ -88,6 +88,7 @@ def test_steps_without_a_reset_raise(name):
     assert sum(env.step(action)[3] for _ in range(20)) == 10
 
 
+@pytest.mark.slow
 def test_one_step_episodes_with_resets_are_no_missing_reset():
     envs = gym.make_vec(
         "CartPole-v1", 2, "sync", {"autoreset_mode": "Disabled"}, max_episode_steps=1

@@ -134,7 +134,7 @@ def test_the_learner_has_no_summary_on_the_chip(strategy, tmp_path):
     learner = tfper.PrioritizedLearner(str(tmp_path), counter, agent, buffer, 4, strategy=strategy)
     with learner.train_summary_writer.as_default(), tf.summary.record_if(True), strategy.scope():
         assert tpu.stays_on_the_chip(learner._train.get_concrete_function(tf.constant(2), None, 1))
-        assert tpu.stays_on_the_chip(learner._loss_on_replicas.get_concrete_function())
+        assert tpu.stays_on_the_chip(learner._loss_on_replicas.get_concrete_function(None))
 
 
 def test_the_snippet_in_the_manual(strategy):

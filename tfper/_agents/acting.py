@@ -106,8 +106,11 @@ class Act:
         return actions[0]
 
     def __str__(self) -> str:
-        acting = next(iter(self._stages.values()), None) or self._stage_for_one_row()
-        return f"{self._runner}\n{acting}" if self._runner else str(acting)
+        try:
+            acting = str(next(iter(self._stages.values()), None) or self._stage_for_one_row())
+        except ValueError:  # A policy with an epsilon for each environment needs them all.
+            acting = "act: its kernels are chosen at the first call"
+        return f"{self._runner}\n{acting}" if self._runner else acting
 
     def _check_is_first(self, is_first: Any, rows: int) -> np.ndarray:
         """Returns a bool for each row. The first call also makes the state."""

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import inspect
 import numbers
 import operator
 from collections.abc import Iterator, Sequence
@@ -56,6 +57,8 @@ class Attribute:
         now = self.current()
         if now is self._contents:
             return False
+        if callable(now):  # Each `Learner` wraps its agent's `train` once more.
+            return inspect.unwrap(now) is not inspect.unwrap(self.value)
         return not (_is_data(now) and _is_data(self.value) and _are_equal(now, self._contents))
 
     def put_back(self) -> None:
@@ -150,7 +153,9 @@ class Attributes:
             for entries in dicts_of(optimizer):
                 for name in entries.keys() & _RATES:
                     rate = Attribute(optimizer, name, entries[name], entries)
-                    self._read.setdefault((id(entries), name), rate)
+                    # A legacy optimizer turns a number into a variable when it is first used.
+                    if entries is vars(optimizer) or not _is_data(rate.value):
+                        self._read.setdefault((id(entries), name), rate)
 
 
 def _is_data(value: Any) -> bool:

@@ -187,9 +187,8 @@ class RecordEnv(_Recording, gym.Wrapper):
         if self._resets_itself and self._has_ended:
             self._record_reset(observation, info, None)
             return
-        had_ended = self._has_ended
         self._has_ended, self.is_first = bool(step["terminated"] or step["truncated"]), False
-        if self._has_ended or had_ended:
+        if self._has_ended or self._ends_in_a_row:
             self._count_ends(self._has_ended)
         recorder.add_steps(step)
         recorder.observe(observation, info)

@@ -117,14 +117,18 @@ class Trainer:
 
     @contextlib.contextmanager
     def _watching_wrapper(self) -> Iterator[None]:
-        """Requires that whatever wraps `TFAgent.train` hands it weights, in the current graph."""
+        """Requires that whatever wraps `TFAgent.train` hands it weights, in the current graph.
+
+        A subclass's own `train` may call its parent's as it likes, or not at all.
+        """
         agent, graph = self.agent, _current_graph()
+        is_strict = private.uses_bound_functions(agent) and not self._is_changed("train")
         calls: list[Any] = []
 
         def train(experience: Any, weights: tf.Tensor | None, **keywords: Any) -> LossInfo:
-            if _current_graph() is not graph:
+            if is_strict and _current_graph() is not graph:
                 raise self._is_hidden()
-            if weights is None:
+            if is_strict and weights is None:
                 raise self._ignores_weights()
             calls.append(weights)
             own_train = getattr(agent, private.TRAIN)
@@ -132,8 +136,7 @@ class Trainer:
 
         with overriding(agent, private.BOUND_TRAIN, _returning(train)):
             yield
-        # A subclass may do all its work in a `train` of its own.
-        if not calls and private.uses_bound_functions(agent) and not self._is_changed("train"):
+        if is_strict and not calls:
             raise self._is_hidden()
 
     @contextlib.contextmanager
