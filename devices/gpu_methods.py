@@ -70,7 +70,7 @@ def transitions() -> None:
     require_gpu((buffer.read(keys), buffer.priorities(keys), buffer.shift(keys, 1)))
     require_gpu((buffer.can_sample(), buffer.num_frames(), buffer.stats()))
     buffer.steps_left(keys, 3), buffer.keys(0), next(iter(buffer.as_dataset(4, 2)))
-    buffer.end_episodes([0]), buffer.set_alpha(0.5), buffer.clear()
+    buffer.end_episodes([0]), buffer.set_alpha(0.5), buffer.clear(), buffer.continue_episodes()
     save_and_restore(buffer)
     require_gpu(copy.deepcopy(buffer).variables())
 

@@ -50,7 +50,6 @@ def test_a_call_does_what_that_many_calls_would(mode, jit_compile, device):
 
 
 @pytest.mark.parametrize(("mode", "jit_compile"), WAYS)
-@pytest.mark.slow
 def test_nothing_changes_before_min_frames(mode, jit_compile, device):
     agent, buffer = build()
     step = tfper.make_train_step(agent, buffer, 5, min_frames=4, jit_compile=jit_compile)

@@ -84,6 +84,7 @@ AUGMENTATIONS = {
 
 @pytest.mark.parametrize("name", AUGMENTATIONS)
 @pytest.mark.slow
+@pytest.mark.every_case
 def test_an_augmentation_trains_on_kernels_that_suit_it_and_follows_the_seed(name):
     make, reason = AUGMENTATIONS[name]
 
@@ -212,7 +213,6 @@ def test_bad_data_raises_and_changes_neither_agent_nor_priorities(name, jit_comp
 
 @pytest.mark.parametrize("device", ["cpu", "accelerator"])
 @pytest.mark.parametrize("name", agents.slow_except("sac"))
-@pytest.mark.slow
 def test_no_agent_learns_from_a_nan_reward_inside_the_users_compiled_function(
     name, device, monkeypatch
 ):
@@ -244,6 +244,7 @@ def test_an_agent_without_a_check_of_its_own_keeps_its_weights_too():
 
 @pytest.mark.parametrize("jit_compile", KERNELS)
 @pytest.mark.slow
+@pytest.mark.every_case
 def test_with_nothing_to_draw_act_changes_nothing(jit_compile):
     agent = agents.dqn(optimizer=agents.adam)
     buffer = agents.prepared(agent)

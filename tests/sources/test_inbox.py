@@ -68,6 +68,7 @@ class ReadOnly(queue.Queue):
 
 @pytest.mark.parametrize("event", ["lost", "clear", "restore", "interrupt", "late", "restart"])
 @pytest.mark.slow
+@pytest.mark.every_case
 def test_no_transition_spans_a_gap(event, tmp_path, monkeypatch):
     replay, chunks = raw_replay(), ReadOnly()
     inbox = tfper.Inbox(replay, chunks)

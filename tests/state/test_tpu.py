@@ -77,6 +77,7 @@ def test_every_method(strategy, options):
         buffer.add_batch(zeros(4), tf.ones([4]), environments=named)
         buffer.add_sequence(zeros(4, 3), environments=named)
         buffer.end_episodes([3]), buffer.set_alpha(0.5), buffer.rerank(), buffer.clear()
+        buffer.continue_episodes()
         return buffer.can_sample(2), buffer.num_frames(), buffer.stats()
 
     def on_a_chip():

@@ -72,9 +72,8 @@ def build_step(
 def _rate_schedules(trainer: Trainer) -> list[Any]:
     dicts = [entries for optimizer in trainer.optimizers for entries in dicts_of(optimizer)]
     settings = [value for entries in dicts for value in entries.values()]
-    return [
-        x for x in settings if isinstance(x, tf.keras.optimizers.schedules.LearningRateSchedule)
-    ]
+    kind = tf.keras.optimizers.schedules.LearningRateSchedule
+    return [value for value in settings if isinstance(value, kind)]
 
 
 class _Source:

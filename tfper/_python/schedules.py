@@ -11,24 +11,25 @@ graph read a variable, into which the host writes the function's result before e
 
 import contextlib
 import contextvars
-import enum
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfper._python import attributes, overrides
+from tfper._python.inspection import (
+    Inspection,
+    Schedule,
+    Source,
+    as_tensor,
+    inspect_schedule,
+    tensor_if_number,
+)
 from tfper._xla import internals
-
-Schedule = Callable[[], Any]
-
-_WITHOUT_EFFECTS = {"Assert", "ReadVariableOp", "ResourceGather", "ResourceGatherNd"}
-_WITHOUT_EFFECTS |= {"Case", "If", "StatefulPartitionedCall", "While"}
-"""TensorFlow counts these as stateful. The last four only hold other ops."""
 
 
 def value_of(name: str, schedule: Schedule) -> Any:
@@ -44,7 +45,7 @@ def _followed(name: str, schedule: Schedule) -> tf.Tensor | None:
     with attributes.unnoted():
         if feeder is not None:
             return feeder.read(name, schedule)
-        if _inspect(schedule).source.needs_host:
+        if inspect_schedule(schedule).source.needs_host:
             raise _not_fed(name)
     return None
 
@@ -108,8 +109,8 @@ class Feeder:
             raise _not_fed(self._fed[0].name)
 
     def _new_input(self, name: str, schedule: Schedule) -> "_Input | None":
-        found = _inspect(schedule)
-        if found.source is _Source.OTHER:
+        found = inspect_schedule(schedule)
+        if found.source is Source.OTHER:
             return None
         new = _Input(name, schedule, found, self._device)
         if found.source.needs_host:
@@ -118,68 +119,16 @@ class Feeder:
 
     def _start_feeding(self, fed: "_Input") -> None:
         self._fed.append(fed)
-        self.feeds_each_step |= fed.source is not _Source.PYTHON
+        self.feeds_each_step |= fed.source is not Source.PYTHON
 
 
 _FEEDER: contextvars.ContextVar[Feeder | None] = contextvars.ContextVar("feeder", default=None)
 
 
-class _Source(enum.Enum):
-    PYTHON = "Its trace is a constant"
-    EAGER_MODE = "It cannot be traced, as when it calls `variable.numpy()`"
-    VARIABLES = "Its trace reads variables, and has no other state"
-    OTHER = "It gives no number or a literal, or has random ops, writes or tensors of the graph"
-
-    @property
-    def needs_host(self) -> bool:
-        return self in (_Source.PYTHON, _Source.EAGER_MODE)
-
-
-class _Inspection(NamedTuple):
-    source: _Source
-    trace: Any = None
-
-
-def _inspect(schedule: Schedule) -> _Inspection:
-    trace = _trace(schedule, autograph=False)
-    if trace is None:
-        converted = _trace(schedule, autograph=True)
-        is_schedule = converted is None or _gives_only_a_number(converted)
-        return _Inspection(_Source.EAGER_MODE if is_schedule else _Source.OTHER)
-    if _is_literal(schedule) or not _gives_only_a_number(trace):
-        return _Inspection(_Source.OTHER)
-    if not any(x.dtype == tf.resource for x in trace.captured_inputs):
-        return _Inspection(_Source.PYTHON)
-    result = trace.structured_outputs
-    can_be_fed = result.dtype.is_floating and result.shape.is_fully_defined()
-    return _Inspection(_Source.VARIABLES if can_be_fed else _Source.OTHER, trace)
-
-
-def _trace(schedule: Schedule, autograph: bool) -> Any:
-    """Returns None if it needs eager mode."""
-
-    def number() -> tf.Tensor | None:
-        return _tensor_if_number(schedule())
-
-    try:
-        with internals.without_op_callbacks():
-            return tf.function(number, autograph=autograph).get_concrete_function()
-    except (AttributeError, NotImplementedError, TypeError, ValueError):
-        return None
-
-
-def _gives_only_a_number(trace: Any) -> bool:
-    """Whether the host could call the function in the place of the graph."""
-    has_effects = bool(internals.stateful_ops(trace) - _WITHOUT_EFFECTS)
-    captures = [x for x in trace.captured_inputs if x.dtype != tf.resource]
-    needs_graph = any(map(tf.is_symbolic_tensor, captures))
-    return trace.structured_outputs is not None and not (has_effects or needs_graph)
-
-
 class _Input:
     """The variable through which the host feeds one schedule to a graph."""
 
-    def __init__(self, name: str, schedule: Schedule, found: _Inspection, device: str) -> None:
+    def __init__(self, name: str, schedule: Schedule, found: Inspection, device: str) -> None:
         self.name = name
         self.source = found.source
         self._schedule = schedule
@@ -188,7 +137,7 @@ class _Input:
         self._last_number: Any = None
         with tf.init_scope():
             if self.source.needs_host:
-                first = _tensor_if_number(schedule())
+                first = tensor_if_number(schedule())
                 if first is None:
                     raise TypeError(f"{name} needs eager mode, so its caller cannot be traced.")
             else:  # The lowest float says that nothing has been fed.
@@ -201,7 +150,7 @@ class _Input:
         fed = self._variable.read_value()
         if self.source.needs_host:
             return fed
-        computed = _as_tensor(self._schedule())
+        computed = as_tensor(self._schedule())
         self._has_gradient |= internals.is_on_tape(computed)
         return tf.where(fed > fed.dtype.min, fed, computed)
 
@@ -211,13 +160,13 @@ class _Input:
         if is_scalar and value == self._last_number:
             return
         if not is_scalar:
-            value = tf.cast(_as_tensor(value), self._variable.dtype)
+            value = tf.cast(as_tensor(value), self._variable.dtype)
         self._variable.assign(value, read_value=False)
         self._last_number = value if is_scalar else None
 
     def is_stale(self) -> bool:
         """Whether a plain call of the schedule now differs from its trace."""
-        if np.allclose(self._trace(), _as_tensor(self._schedule()), 1e-6, 0, equal_nan=True):
+        if np.allclose(self._trace(), as_tensor(self._schedule()), 1e-6, 0, equal_nan=True):
             return False
         if self._has_gradient:
             raise RuntimeError(
@@ -225,34 +174,6 @@ class _Input:
                 "gradient passes through it. Keep that value in a tf.Variable."
             )
         return True
-
-
-def _is_literal(schedule: Schedule) -> bool:
-    """Whether it refers to nothing that could change, as in `lambda: tf.constant(0.5)`."""
-    if getattr(schedule, "__name__", None) != "<lambda>" or not inspect.isfunction(schedule):
-        return False
-    has_inner_code = any(map(inspect.iscode, schedule.__code__.co_consts))
-    if has_inner_code or schedule.__closure__ or schedule.__defaults__ or schedule.__kwdefaults__:
-        return False
-    return all(value is tf for value in inspect.getclosurevars(schedule).globals.values())
-
-
-@tf.autograph.experimental.do_not_convert
-def _tensor_if_number(value: Any) -> tf.Tensor | None:
-    """Arrays count too, and so do the variables of Keras 3."""
-    is_numpy = isinstance(value, np.ndarray | np.generic)
-    is_list = isinstance(value, list | tuple) and all(isinstance(x, numbers.Real) for x in value)
-    is_tensor = isinstance(value, tf.Tensor) or hasattr(value, "assign")
-    is_number = isinstance(value, numbers.Real) or is_numpy or is_tensor or (is_list and value)
-    return _as_tensor(value) if is_number else None
-
-
-def _as_tensor(value: Any) -> tf.Tensor:
-    """A Python integer becomes a float, since `max(0, x)` may give either."""
-    if tf.is_tensor(value) or hasattr(value, "assign"):
-        return tf.convert_to_tensor(value)
-    array = np.asarray(value)
-    return tf.constant(array if array.dtype == bool else array.astype(np.float32))
 
 
 def _may_be_schedule(value: Any) -> bool:
