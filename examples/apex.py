@@ -82,7 +82,8 @@ def main(_: list[str]) -> None:
     ray.init(ADDRESS.value, include_dashboard=False)
     keras.utils.set_random_seed(SEED.value)
     agent, count = double_dqn.for_cartpole(STEPS.value, TAU), ENVIRONMENTS.value
-    buffer = tfper.record(gym.make_vec("CartPole-v1", ACTORS.value * count), 50_000).replay
+    games = gym.make_vec("CartPole-v1", ACTORS.value * count)
+    buffer = tfper.record(games, 50_000, beta=0.4).replay  # Ape-X keeps beta at 0.4.
     queue = Queue(ACTORS.value, {"num_cpus": 0})
     inbox = tfper.Inbox(buffer, queue, RATIO.value * BATCH_SIZE.value, min_frames=1000)
 

@@ -37,6 +37,11 @@ class Dqn:
             train_step_counter=counter,
         )
         self.agent.initialize()
+        self._beta = decay(0.4, decay_steps, 1.0)
+
+    def beta(self) -> tf.Tensor:
+        """Rises from 0.4 to 1, as in the paper. That learns CartPole sooner than 1 does."""
+        return self._beta(self.agent.train_step_counter)
 
     @tf.function
     def act(self, observations: tf.Tensor) -> tf.Tensor:

@@ -34,7 +34,7 @@ def main(_: list[str]) -> None:
     agent, step = model.agent, model.agent.train_step_counter
 
     buffer = tfper.TFPrioritizedReplayBuffer(
-        agent.collect_data_spec, 1, 100_000, windows="transitions"
+        agent.collect_data_spec, 1, 100_000, windows="transitions", beta=model.beta
     )
     # It saves the agent and the buffer after each round, and restores both here.
     learner = tfper.PrioritizedLearner(

@@ -32,7 +32,7 @@ def main(_: list[str]) -> None:
 
     # tfper: in place of TFUniformReplayBuffer.
     buffer = tfper.TFPrioritizedReplayBuffer(
-        agent.collect_data_spec, env.batch_size, 100_000, windows="transitions"
+        agent.collect_data_spec, env.batch_size, 100_000, windows="transitions", beta=model.beta
     )
     # tfper: in place of a dataset and agent.train.
     train_step = tfper.make_train_step(agent, buffer, BATCH_SIZE.value, jit_compile="auto")

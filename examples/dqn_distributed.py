@@ -62,7 +62,7 @@ def main(_: list[str]) -> None:
         model = dqn.Dqn(env.time_step_spec(), env.action_spec(), STEPS.value)
         agent = model.agent
         buffer = tfper.TFPrioritizedReplayBuffer(
-            agent.collect_data_spec, 1, 100_000, windows="transitions"
+            agent.collect_data_spec, 1, 100_000, windows="transitions", beta=model.beta
         )
     replica_step = tfper.make_train_step(agent, buffer, BATCH_SIZE.value)
 

@@ -34,7 +34,7 @@ def main(_: list[str]) -> None:
         env.batch_size,
         max_length=100_000,
         windows="transitions",
-        beta=lambda: 0.4 + 0.6 * tf.cast(agent.train_step_counter / STEPS.value, tf.float32),
+        beta=model.beta,
     )
     train_step = tfper.make_train_step(agent, buffer, BATCH_SIZE.value)
 

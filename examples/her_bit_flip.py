@@ -63,6 +63,7 @@ class Experiment:
             autoreset="same_step",
             final_observations=True,
             windows="transitions",
+            beta=0.4,  # A step always has the same outcome, so there is little bias to remove.
         )
 
     def run(self, hindsight: float, seed: int) -> list[float]:
