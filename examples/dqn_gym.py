@@ -24,9 +24,10 @@ CURVE = flags.DEFINE_string("curve", "dqn_gym.png", "Where to save the learning 
 
 def main(_: list[str]) -> None:
     tf_keras.utils.set_random_seed(SEED.value)
-    envs = tfper.record(gym.make_vec("CartPole-v1", 4), 25_000, chunk=32, beta=lambda: model.beta())
-    time_step_spec, action_spec = tfper.agent_specs(envs)
+    games = gym.make_vec("CartPole-v1", 4)
+    time_step_spec, action_spec = tfper.agent_specs(games)
     model = dqn.Dqn(time_step_spec, action_spec, STEPS.value)
+    envs = tfper.record(games, 25_000, chunk=32, beta=model.beta)
     agent = model.agent
     train = tfper.make_train_step(agent, envs.replay, BATCH_SIZE.value, min_frames=1000)
     train_and_act = tfper.make_act(agent.collect_policy, train=train)
