@@ -95,8 +95,12 @@ def _is_in_range(op: tf.Operation, inputs: list[tf.Tensor]) -> Condition:
     def holds() -> tf.Tensor:
         if not depth:
             return tf.reduce_all(_is_below(indices, limits))
-        # Taken axis by axis, the test needs no kernel of its own on a GPU.
-        by_axis = map(_is_below, tf.unstack(indices, axis=-1), tf.unstack(limits, depth))
+        # Taken axis by axis, the test needs no kernel of its own on a GPU. It joins one that reads
+        # the same array: the whole indices if a gradient needs them too, and otherwise their parts.
+        if len(op.inputs[_POSITION_OF_INDICES[op.type]].consumers()) > 1:
+            by_axis = tf.unstack(_is_below(indices, limits), axis=-1)
+        else:
+            by_axis = map(_is_below, tf.unstack(indices, axis=-1), tf.unstack(limits, depth))
         return tf.reduce_all(functools.reduce(tf.logical_and, by_axis))
 
     message = (
