@@ -60,14 +60,15 @@ def test_it_carries_a_state_as_one_would_by_hand():
 
 
 @pytest.mark.parametrize("name", ["td3", "ddpg"])
-def test_each_row_gets_noise_of_its_own(name):
+@pytest.mark.parametrize("jit_compile", agents.EVERY_JIT_COMPILE)
+def test_each_row_gets_noise_of_its_own(name, jit_compile):
     """DDPG's noise keeps nine tenths of its last value, in each row."""
     options = {
         "td3": {"exploration_noise_std": 0.01},
         "ddpg": {"ou_stddev": 0.01, "ou_damping": 0.1},
     }
     agent = agents.KINDS[name](**options[name])
-    act, rows = tfper.make_act(agent.collect_policy), np.zeros([2000, 2])
+    act, rows = agents.acting(agent, jit_compile), np.zeros([2000, 2])
     first, second = (act(rows)[:, 0] for _ in range(2))
     assert first.std() == pytest.approx(0.01, rel=0.1)
     assert np.polyfit(first, second, 1)[0] == pytest.approx(0.9 * (name == "ddpg"), abs=0.1)

@@ -217,28 +217,46 @@ def test_the_specs_have_the_bounds_of_one_environment():
     ],
     ids=repr,
 )
+@pytest.mark.parametrize("jit_compile", agents.EVERY_JIT_COMPILE)
 @pytest.mark.variants
 @pytest.mark.slow
-def test_a_dqn_trains_on_any_type_of_observation(seen):
+def test_a_dqn_trains_on_any_type_of_observation(seen, jit_compile):
     env = tfper.record(Wandering(spaces.Discrete(2), seen), 64, chunk=64)
     steps, actions = tfper.agent_specs(env)
     network = q_network.QNetwork(steps.observation, actions, fc_layer_params=())
     agent = dqn_agent.DqnAgent(steps, actions, network, agents.sgd())
     play(env)
-    act = tfper.make_act(agent.collect_policy, tfper.make_train_step(agent, env.replay, 8))
+    train = tfper.make_train_step(agent, env.replay, 8, jit_compile=jit_compile)
+    act = tfper.make_act(agent.collect_policy, train)
     assert act(seen.sample()) in (0, 1) and act.loss_info.loss > 0
     assert env.replay.data_spec["observation"].dtype == seen.dtype
 
 
-def test_no_action_leaves_a_space_of_float64():
+@pytest.mark.parametrize("jit_compile", agents.EVERY_JIT_COMPILE)
+def test_no_action_leaves_a_space_of_float64(jit_compile):
     """In float32, the nearest to 0.1 lies above it, and the nearest to 0.7 below it."""
     space = spaces.Box(np.array([-0.1, 0.7, -1]), np.array([0.1, 0.9, 1]), dtype=np.float64)
     _, spec = tfper.agent_specs(Wandering(space))
     critic = critic_network.CriticNetwork((agents.TIME_STEP.observation, spec))
     agent = agents.actor_critic(Td3Agent, critic, spec, exploration_noise_std=1.0)
-    actions = tfper.make_act(agent.collect_policy)(np.zeros([200, 2]))
+    actions = agents.acting(agent, jit_compile)(np.zeros([200, 2]))
     assert all(action in space for action in actions)
     np.testing.assert_allclose([actions.min(0), actions.max(0)], [space.low, space.high], 1e-6)
+
+
+@pytest.mark.parametrize("jit_compile", agents.EVERY_JIT_COMPILE)
+@pytest.mark.slow
+def test_the_loop_of_the_readme_on_one_environment_asks_for_a_reset(jit_compile):
+    env = tfper.record(gym.make("CartPole-v1"), 1000, chunk=32)
+    steps, actions = tfper.agent_specs(env)
+    network = q_network.QNetwork(steps.observation, actions, fc_layer_params=())
+    agent = dqn_agent.DqnAgent(steps, actions, network, agents.sgd())
+    train = tfper.make_train_step(agent, env.replay, 8, jit_compile=jit_compile)
+    act = tfper.make_act(agent.collect_policy, train)
+    observation, _ = env.reset(seed=0)
+    with pytest.raises(gym.error.ResetNeeded, match="Call reset"):
+        for _ in range(1000):
+            observation, *_ = env.step(act(observation))
 
 
 def test_an_environment_of_the_old_gym_is_named():

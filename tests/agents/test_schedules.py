@@ -45,12 +45,13 @@ KINDS += ["branching"]
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "temperature"])
-def test_act_follows_a_schedule(kind):
+@pytest.mark.parametrize("jit_compile", agents.EVERY_JIT_COMPILE)
+def test_act_follows_a_schedule(kind, jit_compile):
     python, counter = types.SimpleNamespace(step=0), tf.Variable(np.int64(0))
     options = {"epsilon_greedy": schedules(python, counter).get(kind)}
     if kind == "temperature":
         options["boltzmann_temperature"] = lambda: 100 ** (1 - 2 * python.step)
-    act = tfper.make_act(preferring_0(**options).collect_policy)
+    act = agents.acting(preferring_0(**options), jit_compile)
     assert 0.35 < act(ROWS).mean() < 0.65
     python.step = 1
     counter.assign(1)
@@ -66,12 +67,13 @@ def test_a_late_change_is_followed_within_500_calls():
 
 
 @pytest.mark.parametrize("form", [np.array, list, tf.constant, "variable"])
+@pytest.mark.parametrize("jit_compile", agents.EVERY_JIT_COMPILE)
 @pytest.mark.variants
-def test_each_environment_gets_its_own_epsilon(form):
+def test_each_environment_gets_its_own_epsilon(form, jit_compile):
     epsilons = [0.0, 1.0] * 64
     variable = tf.Variable(epsilons)
     schedule = (lambda: 1 * variable) if form == "variable" else lambda: form(epsilons)
-    act = tfper.make_act(preferring_0(epsilon_greedy=schedule).collect_policy)
+    act = agents.acting(preferring_0(epsilon_greedy=schedule), jit_compile)
     assert "at the first call" in str(act)
     actions = act(ROWS[:128])
     assert not actions[::2].any() and 0.3 < actions[1::2].mean() < 0.7
@@ -255,8 +257,9 @@ def test_a_schedule_that_a_gradient_passes_through_is_refused_once_it_differs():
 
 
 @pytest.mark.slow
-def test_a_beta_on_the_agents_counter_moves_under_sac():
+@pytest.mark.parametrize("jit_compile", ["auto", True, False, None])
+def test_a_beta_on_the_agents_counter_moves_under_sac(jit_compile):
     agent = subclasses.build(SacAgent)
     buffer = filled(agent, beta=lambda: decay(agent.train_step_counter))
-    tfper.make_train_step(agent, buffer, 6, jit_compile="auto")()
+    tfper.make_train_step(agent, buffer, 6, jit_compile=jit_compile)()
     assert buffer.beta == 0

@@ -79,6 +79,20 @@ def test_it_leaves_nothing_behind(kind):
     assert [{n: v for n, v in vars(x).items() if callable(v)} for x in owners] == before
 
 
+def test_a_loss_that_raises_leaves_the_agent_its_own_function():
+    class Failing(DqnAgent):
+        def _loss(self, experience, td_errors_loss_fn=None, **keywords):
+            return super()._loss(experience, td_errors_loss_fn=fail, **keywords)
+
+    def fail(targets, predictions):
+        raise KeyError
+
+    agent = agents.dqn(Failing)
+    with pytest.raises(KeyError):
+        as_step(agent, agents.prepared(agent))()
+    assert agent._td_errors_loss_fn in (fail, agents.half_square)
+
+
 def test_it_says_why_an_agent_that_counts_in_python_is_not_compiled():
     agent = subclasses.build(subclasses.CountingCategorical)
     step = as_step(agent, filled(agent), "auto")
@@ -95,11 +109,14 @@ def test_a_step_that_waits_for_frames_counts_no_update():
     assert agent.updates == 0
 
 
-def test_an_auxiliary_loss_does_not_reach_the_priorities():
+@pytest.mark.parametrize("way", ["eager", "auto", "xla", "act_without_xla"])
+@pytest.mark.variants
+def test_an_auxiliary_loss_does_not_reach_the_priorities(way):
     priorities = []
     for kind in subclasses.WithAuxiliaryLoss, subclasses.SacWithoutNoise:
         agent = subclasses.build(kind)
-        as_step(agent, buffer := filled(agent))()
+        buffer = filled(agent)
+        WAYS[way](agent, buffer)()
         priorities.append(buffer.priorities(KEYS))
     np.testing.assert_allclose(*priorities, 1e-6)
 

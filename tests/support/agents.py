@@ -128,6 +128,17 @@ def prepared(agent, rewards=(1, 3, 0)):
     return buffer
 
 
+def acting(agent, jit_compile):
+    """Returns `make_act` with a step that chooses its kernels, but has nothing to draw."""
+    buffer = tfper.TFPrioritizedReplayBuffer(agent.collect_data_spec, 1, 8)
+    train = tfper.make_train_step(agent, buffer, 4, jit_compile=jit_compile)
+    return tfper.make_act(agent.collect_policy, train)
+
+
+EVERY_JIT_COMPILE = [
+    None,
+    *[pytest.param(value, marks=pytest.mark.slow) for value in ("auto", True, False)],
+]
 DISCRETE = {
     "dqn": dqn,
     "ddqn": functools.partial(dqn, dqn_agent.DdqnAgent),

@@ -81,11 +81,12 @@ class TdLoss:
             if given is not None and given is not stand_in:
                 keywords["td_errors_loss_fn"] = self._around(calls, given)
             calls.is_in_parent = True
-            result = loss(agent, *arguments, **keywords)
-            calls.is_in_parent = False
-            if given is not None and getattr(agent, private.TD_LOSS) is not stand_in:
-                setattr(agent, private.TD_LOSS, given)  # DQN keeps what it is given.
-            return result
+            try:
+                return loss(agent, *arguments, **keywords)
+            finally:
+                calls.is_in_parent = False
+                if given is not None and getattr(agent, private.TD_LOSS) is not stand_in:
+                    setattr(agent, private.TD_LOSS, given)  # DQN keeps what it is given.
 
         return parents_loss
 
