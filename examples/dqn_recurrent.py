@@ -24,7 +24,10 @@ ROUND = flags.DEFINE_integer("round", 2_000, "Training steps between scores.", l
 MEMORY = flags.DEFINE_bool("memory", True, "With --nomemory, a dense layer replaces the GRU.")
 SEED = flags.DEFINE_integer("seed", 0, "Seeds the network, the environments and the buffer.")
 
-WINDOW, BATCH_SIZE, EPISODES = 12, 32, 20
+WINDOW = 12
+BURN_IN = 3  # A window's first steps lack the velocities, until the GRU has worked them out.
+BATCH_SIZE = 32
+EPISODES = 20
 
 
 def make_envs(count: int) -> gym.vector.VectorEnv:
@@ -66,9 +69,13 @@ def main(_: list[str]) -> None:
         train_step_counter=counter,
     )
     agent.initialize()
-    num_steps = WINDOW if MEMORY.value else None
     train = tfper.make_train_step(
-        agent, envs.replay, BATCH_SIZE, num_steps=num_steps, min_frames=1000
+        agent,
+        envs.replay,
+        BATCH_SIZE,
+        num_steps=WINDOW if MEMORY.value else None,
+        burn_in=BURN_IN if MEMORY.value else 0,
+        min_frames=1000,
     )
     train_and_act = tfper.make_act(agent.collect_policy, train=train)
     greedy = tfper.make_act(agent.policy)

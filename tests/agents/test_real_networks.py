@@ -180,7 +180,7 @@ def test_relabel_is_refused_for_an_agent_with_longer_returns(jit_compile):
         return tfper.relabel(replay, batch, info.keys, lambda a, b: (a - b)[:, 0])
 
     train = tfper.make_train_step(agent, replay, 8, transform=hindsight, jit_compile=jit_compile)
-    with pytest.raises(ValueError, match="n_step_update=1"):
+    with pytest.raises(ValueError, match="train with n_step=1"):
         str(tfper.make_act(agent.policy, train))
 
 

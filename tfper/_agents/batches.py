@@ -7,14 +7,14 @@ import tensorflow as tf
 from tf_agents.agents import tf_agent
 from tf_agents.trajectories import policy_step, time_step, trajectory
 
-from tfper._agents import experiences, masking, private
+from tfper._agents import experiences, lengths, masking, private
 from tfper._agents.fitting import DictFrames
 from tfper._buffer.methods import SamplerMethods
-from tfper._inputs import Options, checks
+from tfper._inputs import checks
 from tfper._inputs.fields import Fields, name_of, walk
 from tfper._sampling.draws import SampleInfo
 from tfper._shard import transitions
-from tfper._shard.keys import is_boundary
+from tfper._shard.keys import is_boundary, is_start
 from tfper._shard.transitions import Transitions
 
 Transform = Callable[[Any, Any, SampleInfo], Any]
@@ -31,24 +31,37 @@ class Batches:
     """Draws from one buffer for one agent. The constructor raises if the two do not fit."""
 
     def __init__(
-        self, agent: Any, buffer: SamplerMethods, size: int, num_steps: Any, transform: Any
+        self,
+        agent: tf_agent.TFAgent,
+        buffer: SamplerMethods,
+        size: int,
+        wanted: lengths.Lengths,
+        transform: Transform | None,
     ) -> None:
         if not isinstance(buffer, SamplerMethods):
             raise TypeError(f"buffer must be a tfper buffer or sampler, not {type(buffer)}.")
         checks.count("sample_batch_size", size)
-        self.buffer, self._agent, self._size, options = buffer, agent, size, buffer._options
-        self._draws_transitions = self.gives_transitions = options.windows == "transitions"
-        self._transform, self.dicts, self._fields = transform, None, None
+        self.buffer = buffer
+        self._agent = agent
+        self._size = size
+        self._transform = transform
         self.has_transform = transform is not None
-        if self._draws_transitions:
-            _require_n_step_agent(agent)
+
+        options = buffer._options
+        self._draws_transitions = options.windows == "transitions"
+        self.dicts: DictFrames | None = None
+        self._fields: list[str] | None = None
         names = getattr(options.fields.spec(), "_fields", ())
         has_flags = options.autoreset or ("terminated",) in options.fields.paths
         if has_flags or (self._draws_transitions and names != trajectory.Trajectory._fields):
             self.dicts = DictFrames(agent, buffer._sink, options.windows)
             ends = [] if self._draws_transitions else ["reward", "terminated", "truncated"]
             self._fields = None if transform else [*self.dicts.observed, "action", *ends]
-        self.num_steps = _window_length(agent, options, num_steps)
+
+        span = lengths.resolve(wanted, agent, options)
+        self.num_steps = span.num_steps
+        self._burn_in = span.burn_in
+        self.gives_transitions = self._draws_transitions or span.needs_returns
         self._mask = masking.masker(agent, options.windows)
 
     def can_draw(self, min_frames: int | None) -> tf.Tensor:
@@ -82,8 +95,15 @@ class Batches:
             boundaries = buffer._look_up(is_boundary, {}, info.keys) if may_start else None
             batch = self.dicts.as_trajectory(batch, boundaries)
         batch, kept = self._mask(batch, info.ids)
+        if self._burn_in:
+            batch = masking.without_burn_in(batch, self._burn_in, self._starts_episode(batch, info))
         batch = experiences.as_transition(batch, gamma) if self.gives_transitions else batch
         return Batch(batch, info.weights * kept, kept)
+
+    def _starts_episode(self, windows: trajectory.Trajectory, info: SampleInfo) -> tf.Tensor:
+        if self.dicts:
+            return self.buffer._look_up(is_start, {}, info.keys)
+        return windows.is_first()[:, 0]
 
     def _as_transition(self, batch: Transitions) -> trajectory.Transition:
         """Returns what `to_n_step_transition` would make of the same steps."""
@@ -111,7 +131,13 @@ class Batches:
         )
 
 
-def for_buffers(agent: Any, buffers: Any, sizes: Any, *options: Any) -> list[Batches]:
+def for_buffers(
+    agent: tf_agent.TFAgent,
+    buffers: Any,
+    sizes: Any,
+    wanted: lengths.Lengths,
+    transform: Transform | None,
+) -> list[Batches]:
     """Returns what draws from each of one or several buffers, in forms that can be joined."""
     buffers, sizes = (x if isinstance(x, list | tuple) else [x] for x in (buffers, sizes))
     if len(buffers) != len(sizes) or not buffers:
@@ -119,7 +145,8 @@ def for_buffers(agent: Any, buffers: Any, sizes: Any, *options: Any) -> list[Bat
             f"sample_batch_size must have a size for each of the {len(buffers)} buffers, not "
             f"{len(sizes)}. Pass two lists of one length, and neither empty."
         )
-    parts = [Batches(agent, x, size, *options) for x, size in zip(buffers, sizes, strict=True)]
+    shares = zip(buffers, sizes, strict=True)
+    parts = [Batches(agent, buffer, size, wanted, transform) for buffer, size in shares]
     specs = [x.buffer._options.fields for x in parts if not x.dicts]
     if specs and len(specs) < len(parts):  # Dicts are fitted to the agent.
         specs.append(Fields(agent.collect_data_spec))
@@ -158,38 +185,3 @@ def _like(batch: Any, result: Any) -> Any:
             )
         leaves.append(tf.ensure_shape(new, old.shape))
     return tf.nest.pack_sequence_as(batch, leaves)
-
-
-def _require_n_step_agent(agent: tf_agent.TFAgent) -> None:
-    name = type(agent).__name__
-    if agent.train_sequence_length is None:
-        raise ValueError(
-            f"This {name} trains on sequences, as a recurrent agent does, and not on transitions. "
-            'Build the buffer with windows="padded" for a recurrent DQN, and with '
-            'windows="in_episode" for other agents.'
-        )
-    if private.gamma(agent) is None:
-        raise ValueError(f'{name} has no gamma for returns. Give the buffer windows="n_step".')
-
-
-def _window_length(agent: tf_agent.TFAgent, options: Options, num_steps: int | None) -> int | None:
-    """Returns the number of frames in the windows that `agent` is trained on.
-
-    It is None for stored transitions, which only a recurrent agent takes with a time axis.
-    """
-    own, fixed = agent.train_sequence_length, options.num_steps
-    stores_transitions = own is not None and experiences.is_transition(options.fields.spec())
-    if stores_transitions:
-        own, num_steps = 1, None if num_steps == own else num_steps
-    num_steps = next((n for n in (num_steps, own, fixed) if n is not None), None)
-    if num_steps is None:
-        raise ValueError(f"{type(agent).__name__} takes sequences of any length: pass num_steps.")
-    num_steps = checks.positive_int("num_steps", num_steps)
-    if own not in (None, num_steps):
-        raise ValueError(f"num_steps is {num_steps}, but the agent needs {own}. Leave it out.")
-    if fixed not in (None, num_steps):
-        raise ValueError(
-            f"The agent trains on windows of {num_steps}, but the buffer was built with "
-            f"num_steps={fixed}. Build it with num_steps={num_steps}."
-        )
-    return None if stores_transitions else num_steps

@@ -1,4 +1,4 @@
-"""Keeps out of an agent's loss what follows a terminal, and the padding of a window."""
+"""Keeps out of an agent's loss what follows a terminal, and a window's padding and burn-in."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 from tf_agents.agents.dqn import dqn_agent
-from tf_agents.trajectories import time_step
+from tf_agents.trajectories import Trajectory, time_step
 
 from tfper._agents import experiences, trainers
 from tfper._xla import ops
@@ -50,6 +50,17 @@ def masker(agent: Any, windows: str | None) -> Masker:
         return _hide_frames(experience, hidden)._replace(step_type=step_type), kept
 
     return mask
+
+
+def without_burn_in(windows: Trajectory, burn_in: int, starts_episode: tf.Tensor) -> Trajectory:
+    """Marks the first steps as `LAST`, which a recurrent DQN reads but does not learn from.
+
+    A window that starts its episode has the right state at once, and keeps all its steps.
+    """
+    is_early = tf.range(tf.shape(windows.step_type)[1]) < burn_in
+    only_warms_up = is_early & ~starts_episode[:, None]
+    step_type = tf.where(only_warms_up, time_step.StepType.LAST, windows.step_type)
+    return windows._replace(step_type=step_type)
 
 
 def _hide_final_observations(transition: Any) -> Any:

@@ -10,6 +10,7 @@ from tf_agents.agents.td3 import td3_agent
 
 from tfper._agents import batches, stages, trainers
 from tfper._agents.learning import ErrorFn, Learning
+from tfper._agents.lengths import Lengths
 from tfper._agents.trainers.trainer import Trainer
 from tfper._buffer.methods import SamplerMethods
 from tfper._inputs import checks
@@ -28,7 +29,9 @@ def make_train_step(
     buffer: SamplerMethods | Sequence[SamplerMethods],
     sample_batch_size: int | Sequence[int],
     *,
+    n_step: int | None = None,
     num_steps: int | None = None,
+    burn_in: int = 0,
     error_fn: ErrorFn | None = None,
     transform: batches.Transform | None = None,
     gradient_steps: int = 1,
@@ -44,13 +47,19 @@ def make_train_step(
       agent: A DQN, DDQN, categorical DQN, SAC, TD3 or DDPG agent. With `error_fn`, any agent whose
         `train` applies `weights`.
       buffer: The buffer to draw from, one of its `samplers`, or a list of such. Under
-        `windows="transitions"`, the agent gets `Transition`s of its own `n_step_update` and
-        `gamma`. Frames from `record` or a loader are converted. An agent that observes a dict of
-        `observation` and other fields of those, such as an action mask, gets them.
+        `windows="transitions"`, the agent gets `Transition`s. Frames from `record` or a loader are
+        converted. An agent that observes a dict of `observation` and other fields of those, such as
+        an action mask, gets them.
       sample_batch_size: The rows in a batch, on each replica. For a list of buffers, a list of
         their shares. Each brings its own weights, and gets its own errors back.
-      num_steps: The frames in a window. It defaults to the agent's `train_sequence_length`, or
-        for a recurrent agent, which has none, to the buffer's.
+      n_step: An agent that is not recurrent trains on returns of this many steps, which are made
+        with its own `gamma`. It defaults to the agent's `n_step_update`, or to 1. If that is above
+        1, the two must agree.
+      num_steps: The frames in a recurrent agent's window. It defaults to the buffer's. Other agents
+        need `n_step + 1`, which is their default.
+      burn_in: This many steps at the start of a window only warm up a recurrent DQN's state, and
+        add nothing to the loss or the priority. A window that starts its episode keeps them. The
+        buffer needs `windows="padded"`.
       error_fn: Maps `(experience, loss_info)` to `[B]` errors, in place of the agent's own. A
         subclass with a loss of its own needs it, to say that this loss applies the weights.
         "parent" says so too, and keeps the errors of the parent class.
@@ -70,7 +79,8 @@ def make_train_step(
         raise TypeError(f"agent must be an agent of TF-Agents, not {type(agent).__name__}.")
     if not (transform is None or callable(transform)):
         raise TypeError(f"transform must be a function of (buffer, batch, info), not {transform}.")
-    parts = batches.for_buffers(agent, buffer, sample_batch_size, num_steps, transform)
+    lengths = Lengths(num_steps=num_steps, n_step=n_step, burn_in=burn_in)
+    parts = batches.for_buffers(agent, buffer, sample_batch_size, lengths, transform)
     jit_compile = checks.choice("jit_compile", jit_compile, (None, "auto", True, False))
     gradient_steps = checks.positive_int("gradient_steps", gradient_steps)
     if not callable(error_fn):

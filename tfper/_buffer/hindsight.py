@@ -12,7 +12,7 @@ from tfper._xla import ops
 
 _NEEDS_ONE_STEP = (
     "batch must have n_step=1 for relabel, since a longer return cannot be worked out anew. Draw "
-    "with n_step=1, or give the agent n_step_update=1."
+    "or train with n_step=1, and leave a DQN's n_step_update at 1."
 )
 
 

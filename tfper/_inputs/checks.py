@@ -25,12 +25,16 @@ def static(value: Any) -> Any:
 
 
 def positive_int(name: str, value: Any) -> int:
+    return int_from(1, name, value)
+
+
+def int_from(least: int, name: str, value: Any) -> int:
     if type(value) is not int:
         value = static(value)
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} must be a Python integer, not {value!r}.")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
     return int(value)
 
 

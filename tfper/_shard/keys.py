@@ -50,6 +50,13 @@ def is_boundary(shard: Shard, keys: tf.Tensor) -> tf.Tensor:
     return (ring.ids(slots) > 0) & (stream.ends(before)[0] | tf.equal(ring.neighbors(slots)[0], 0))
 
 
+def is_start(shard: Shard, keys: tf.Tensor) -> tf.Tensor:
+    """Whether each frame begins an episode or follows a break. The buffer must follow episodes."""
+    assert shard.episodes is not None
+    slots, _ = shard.ring().locate(keys)
+    return f.has(shard.episodes.stored.read(slots), f.START)
+
+
 def update_frames(shard: Shard, keys: tf.Tensor, values: dict[int, tf.Tensor]) -> None:
     """Overwrites some fields of the live keys. Of duplicates the last wins."""
     slots, live = shard.ring().locate(keys)
