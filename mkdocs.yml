@@ -30,6 +30,7 @@ nav:
       - data.md
       - actors.md
       - tf_agents.md
+      - traps.md
       - subclasses.md
       - schedules.md
       - kernels.md

@@ -2,11 +2,14 @@ import re
 
 import cartpole
 import dqn
+import gymnasium as gym
 import numpy as np
 import pytest
 import tensorflow as tf
 from tf_agents.metrics import tf_metrics
 from tf_agents.policies import random_tf_policy
+from tf_agents.train.interval_trigger import IntervalTrigger
+from tf_agents.utils import common
 
 import tfper
 from tests.support import agents, buffers, processes
@@ -34,7 +37,7 @@ def test_the_program_that_checks_an_install_resumes(capsys, monkeypatch, tmp_pat
 
 @pytest.mark.slow
 def test_the_code_that_logs_returns_agrees_with_the_metric():
-    (code,) = [x for x in code_in("docs/tf_agents.md") if "def log" in x]
+    (code,) = [x for x in code_in("docs/traps.md") if "def log" in x]
     env, metric = cartpole.CartPole(4), tf_metrics.AverageReturnMetric(batch_size=4, buffer_size=99)
     exec(code, names := {"tf": tf, "env": env})
     policy = random_tf_policy.RandomTFPolicy(env.time_step_spec(), env.action_spec())
@@ -43,6 +46,50 @@ def test_the_code_that_logs_returns_agrees_with_the_metric():
     for _ in range(100):
         log(metric(play()))
     assert float(names["total"] / names["episodes"]) == pytest.approx(float(metric.result()))
+
+
+def test_the_cures_of_the_traps_work():
+    exec("".join(code_in("docs/traps.md")[:-1]), names := {})
+    assert names["network"].create_variables().shape == [4]
+    steps = [names["env"].reset(), *[names["env"].step(np.zeros(1, "f")) for _ in range(200)]]
+    assert steps[-1].is_last() and steps[-1].discount == 1
+
+
+def test_the_recipe_for_multidiscrete_actions_reaches_each_combination():
+    class Echo(gym.Env):
+        observation_space = action_space = gym.spaces.MultiDiscrete([2, 3])
+
+        def reset(self, seed=None, options=None):
+            return np.zeros(2, int), {}
+
+        def step(self, action):
+            return action, 0.0, False, False, {}
+
+    (code,) = [x for x in code_in("docs/tf_agents.md") if "with_one_action" in x]
+    exec(code, names := {"gym": gym, "np": np, "tfper": tfper, "make_env": Echo})
+    envs = names["envs"]
+    assert tfper.agent_specs(envs)[1].maximum == 5
+    envs.reset()
+    assert envs.step(np.array([0, 2, 3, 5]))[0].tolist() == [[0, 0], [0, 2], [1, 0], [1, 2]]
+
+
+@pytest.mark.slow
+def test_the_trigger_that_saves_the_buffer_does_so_at_its_own_interval(tmp_path):
+    (code,) = [x for x in code_in("docs/tf_agents.md") if "IntervalTrigger" in x]
+
+    def build():
+        agent = agents.dqn(train_step_counter=common.create_variable("step"))
+        names = {"tfper": tfper, "common": common, "IntervalTrigger": IntervalTrigger}
+        names |= {"folder": str(tmp_path), "agent": agent, "train_step": agent.train_step_counter}
+        names["buffer"] = tfper.TFPrioritizedReplayBuffer(agent.collect_data_spec, 1, 8)
+        exec(code.replace("100_000", "2"), names)
+        return names["learner"], names["buffer"]
+
+    learner, buffer = build()
+    for _ in range(3):
+        agents.fill(buffer, [1, 2])
+        learner.run(1)
+    assert len(build()[1]) == 4
 
 
 @pytest.mark.slow
