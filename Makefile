@@ -15,7 +15,7 @@ INPUTS := pyproject.toml constraints.txt
 INSTALL = $(@D)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo test test-slow test-all lint check-tpu check-tpu-bridge check-gpu check-run soak bench bench-device bench-versions
-.PHONY: docs dist gpu-costs gpu-methods gpu-in-place
+.PHONY: bench-priorities docs dist gpu-costs gpu-methods gpu-in-place
 
 demo: $(MAIN)/ready
 	$(MAIN)/bin/python examples/dqn_xla.py $(ARGS)
@@ -76,6 +76,10 @@ bench: $(MAIN)/with-cpprb .venvs/reverb/ready .venvs/peers/ready .venvs/sb3/read
 	$(MAIN)/bin/python -m benchmarks.footprint
 	.venvs/reverb/bin/python -m benchmarks.footprint
 
+bench-priorities: $(MAIN)/with-minatar
+	$(MAIN)/bin/python -m benchmarks.priorities $(ARGS)
+	$(MAIN)/bin/python -m benchmarks.charts
+
 bench-device: $(MAIN)/ready .venvs/peers/ready
 ifneq ($(shell command -v nvidia-smi),)
 	$(MAIN)/bin/pip install --quiet "tensorflow[and-cuda]==$(TF).*"
@@ -112,7 +116,7 @@ $(MAIN)/with-%: $(MAIN)/ready
 # PyPI's build of PyTorch would bring gigabytes of CUDA.
 .venvs/sb3/ready: constraints.txt
 	micromamba create --quiet --yes -p $(abspath $(@D)) -c conda-forge python=3.12 pip pytorch-cpu=2.13
-	$(INSTALL) stable-baselines3
+	$(INSTALL) stable-baselines3 "gymnasium[mujoco]"
 	touch $@
 
 PACKAGES_docs := mkdocs mkdocstrings-python
