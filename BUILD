@@ -12,9 +12,11 @@ py_library(
 py_library(
     name = "example_support",
     srcs = [
+        "examples/atari.py",
         "examples/cartpole.py",
         "examples/double_dqn.py",
         "examples/dqn.py",
+        "examples/experiment.py",
         "examples/quiet.py",
         "examples/report.py",
     ],
@@ -35,6 +37,8 @@ py_library(
         "examples/blind_cliffwalk.py",
         "examples/dqn_*.py",
         "examples/her_bit_flip.py",
+        "examples/rainbow_atari.py",
+        "examples/sac_mujoco.py",
         "examples/td3_lap.py",
     ])
 ]
@@ -50,6 +54,7 @@ py_library(
     ]) + ["tests/conftest.py"],
     data = glob([
         "docs/*.md",
+        "docs/results/*",
         "tests/fixtures/*",
     ]) + [
         "README.md",

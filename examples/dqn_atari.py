@@ -1,38 +1,41 @@
-"""Three-step double DQN from TF-Agents on Pong from ale-py. Each 84x84 image is stored once."""
+"""DrQ(ε) on Atari 100k: a dueling DQN with ten-step returns, which trains on augmented images.
+
+The settings are those of Agarwal et al. (2021), "Deep Reinforcement Learning at the Edge of the
+Statistical Precipice". They draw uniformly, and so does this program unless it gets --priorities.
+"""
 
 import os
-import time
+from typing import Any
 
 os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")  # TF-Agents needs Keras 2.
 
 import quiet  # noqa: F401
 
 # isort: split
-import gymnasium as gym
-import numpy as np
+import atari
+import experiment
+import tensorflow as tf
 import tf_keras
 from absl import app, flags
-from ale_py.vector_env import AtariVectorEnv
-from tf_agents.agents.dqn import dqn_agent
+from tf_agents.agents import DqnAgent
 from tf_agents.networks import sequential
 from tf_agents.utils import common
 
 import tfper
 
-GAME = flags.DEFINE_string("game", "pong", "The name of a ROM that ale-py ships.")
-STEPS = flags.DEFINE_integer("steps", 1_000_000, "Steps of the environments.", lower_bound=1)
-WARM_UP = flags.DEFINE_integer("warm_up", 20_000, "Frames before training starts.", lower_bound=1)
-ROUND = flags.DEFINE_integer("round", 2_000, "Steps between reports.", lower_bound=1)
-ENVIRONMENTS = flags.DEFINE_integer("environments", 4, "Environments stepped side by side.")
-TRAIN_EVERY = flags.DEFINE_integer("train_every", 1, "Steps for each update.", lower_bound=1)
-CAPACITY = flags.DEFINE_integer("capacity", 200_000, "Frames in the buffer, at 7 KB each.")
-BATCH_SIZE = flags.DEFINE_integer("batch_size", 32, "Transitions in a training batch.")
-SEED = flags.DEFINE_integer("seed", 0, "Seeds the network, the environments and the buffer.")
+PRIORITIES = flags.DEFINE_bool("priorities", False, "Draws by priority, and not uniformly.")
 
-EXPLORATION_UPDATES = 25_000
+BATCH_SIZE = 32
+MOST_SHIFT = 4
 
 
-def make_network(actions: int) -> sequential.Sequential:
+def make_network(num_actions: int) -> sequential.Sequential:
+    """Returns Nature's network. The last dense layer gives the state's value and the advantages."""
+
+    def dueling(outputs: tf.Tensor) -> tf.Tensor:
+        value, advantages = outputs[:, :1], outputs[:, 1:]
+        return value + advantages - tf.reduce_mean(advantages, 1, keepdims=True)
+
     layers = tf_keras.layers
     return sequential.Sequential(
         [
@@ -43,61 +46,59 @@ def make_network(actions: int) -> sequential.Sequential:
             layers.Conv2D(64, 3, activation="relu"),
             layers.Flatten(),
             layers.Dense(512, "relu"),
-            layers.Dense(actions),
+            layers.Dense(1 + num_actions),
+            layers.Lambda(dueling),
         ]
     )
 
 
-def main(_: list[str]) -> None:
-    tf_keras.utils.set_random_seed(SEED.value)
-    decay = tf_keras.optimizers.schedules.PolynomialDecay
-    exploration = decay(1.0, EXPLORATION_UPDATES, 0.01)
-    beta = decay(0.4, max(STEPS.value // TRAIN_EVERY.value, 1), 1.0)
-    updates = common.create_variable("train_step")
+def augmented(stacks: tf.Tensor) -> tf.Tensor:
+    """Shifts each of `[B, 4, 84, 84]` stacks, repeating its edge, and scales its intensity."""
+    rows = stacks.shape[0]
+    for axis in 2, 3:
+        size = stacks.shape[axis]
+        shifts = tf.random.uniform([rows, 1], -MOST_SHIFT, MOST_SHIFT + 1, tf.int32)
+        sources = tf.clip_by_value(tf.range(size) + shifts, 0, size - 1)
+        stacks = tf.gather(stacks, sources, axis=axis, batch_dims=1)
+    factors = 1 + 0.05 * tf.clip_by_value(tf.random.normal([rows, 1, 1, 1]), -2, 2)
+    return tf.saturate_cast(tf.round(factors * tf.cast(stacks, tf.float32)), tf.uint8)
 
-    pong = AtariVectorEnv(GAME.value, ENVIRONMENTS.value)
-    games = gym.wrappers.vector.RecordEpisodeStatistics(pong, 20)
-    envs = tfper.record(
-        games,
-        max_length=CAPACITY.value // games.num_envs,
-        chunk=32,
-        # ale-py stacks on the first axis, and puts zeros before an episode's first image.
-        frame_stack=tfper.FrameStack(4, axis=0, padding="zero"),
-        beta=lambda: beta(updates),
-    )
+
+def augment(_replay: Any, batch: tfper.Transitions, _info: tfper.SampleInfo) -> tfper.Transitions:
+    for frame in batch.frame, batch.next_frame:
+        frame["observation"] = augmented(frame["observation"])
+    return batch
+
+
+def main(_: list[str]) -> None:
+    tf_keras.utils.set_random_seed(experiment.SEED.value)
+    envs = atari.record(alpha=0.6 if PRIORITIES.value else 0.0)
     time_step_spec, action_spec = tfper.agent_specs(envs)
-    agent = dqn_agent.DdqnAgent(
+
+    updates = common.create_variable("updates")
+    exploration = tf_keras.optimizers.schedules.PolynomialDecay(1.0, 5_000, 0.01)
+    agent = DqnAgent(
         time_step_spec,
         action_spec,
         make_network(int(action_spec.maximum) + 1),
         tf_keras.optimizers.Adam(1e-4, epsilon=1.5e-4),
         epsilon_greedy=lambda: exploration(updates),
-        n_step_update=3,
         gamma=0.99,
-        target_update_period=1_000,
+        target_update_period=1,
         train_step_counter=updates,
     )
     agent.initialize()
-    train = tfper.make_train_step(agent, envs.replay, BATCH_SIZE.value, min_frames=WARM_UP.value)
-    act = tfper.make_act(agent.collect_policy, train=train, train_every=TRAIN_EVERY.value)
+    run = atari.make_run("drq-prioritized" if PRIORITIES.value else "drq", agent, envs)
+
+    train = tfper.make_train_step(
+        agent, envs.replay, BATCH_SIZE, n_step=10, transform=augment, min_frames=atari.WARM_UP.value
+    )
+    act = tfper.make_act(agent.collect_policy, train=train)
     print(act)
 
-    observation, _info = envs.reset(seed=SEED.value)
-    round_start = time.perf_counter()
-    for step in range(1, STEPS.value + 1):
+    observation, _info = envs.reset(seed=run.seed)
+    for _step in run.steps(act):
         observation, *_rest = envs.step(act(observation))
-        if step % ROUND.value == 0:
-            milliseconds = (time.perf_counter() - round_start) / ROUND.value * 1000
-            stats = envs.replay.stats()
-            loss = act.loss_info.loss if act.loss_info else 0.0
-            score = f"{np.mean(games.return_queue):.1f}" if games.return_queue else "none yet"
-            print(
-                f"Step {step}: {milliseconds:.1f} ms a step, loss {loss:.4f}, "
-                f"{stats.frames} frames in {int(stats.bytes_held) / 1e6:.0f} MB, "
-                f"mean of the latest returns {score}",
-                flush=True,
-            )
-            round_start = time.perf_counter()
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import signal
 import blind_cliffwalk
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from tests.support import processes, sources
 from tests.support.marks import needs_keras_3
@@ -13,6 +14,7 @@ from tests.support.marks import needs_keras_3
 pytestmark = pytest.mark.slow
 EXAMPLES = processes.ROOT / "examples"
 SHORT = ["--steps=20", "--round=10"]
+UPDATES = "agent/_train_step_counter/.ATTRIBUTES/VARIABLE_VALUE"
 
 
 def start(folder, name, *flags, **environment):
@@ -48,11 +50,38 @@ def test_the_recurrent_dqn_trains_and_scores(tmp_path):
     assert float(re.search(r"over 20 episodes: (\S+)", output)[1]) > 7
 
 
-def test_atari_trains_on_pong_in_a_quarter_of_the_memory(tmp_path):
-    flags = "--steps=40", "--round=40", "--warm_up=20", "--capacity=1000", "--batch_size=4"
-    output = processes.finish(start(tmp_path, "dqn_atari", *flags))
-    loss = re.search(r"Step 40: .* loss ([\d.]+), 1\d\d frames in 7 MB", output)
-    assert loss and float(loss[1]) > 0, output
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        ("dqn_atari", "--game=pong"),
+        ("rainbow_atari", "--game=pong"),
+        ("sac_mujoco", "--env=Pendulum-v1"),
+    ],
+)
+@pytest.mark.every_case
+def test_a_long_example_trains_logs_and_exports(name, task, tmp_path):
+    flags = "--steps=40", "--round=40", "--warm_up=20", "--final_episodes=1", task
+    assert "Mean return over 1 episodes" in processes.finish(start(tmp_path, name, *flags))
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert (folder / "curve.csv").read_text().splitlines()[1].startswith("40,")
+    (events,) = (folder / "tensorboard").iterdir()
+    assert b"replay/effective_sample_size" in events.read_bytes()
+    assert 1 < tf.train.load_variable(folder / "checkpoints", UPDATES) <= 20
+    assert (folder / "policy" / "saved_model.pb").exists()
+
+
+def test_a_killed_run_of_a_long_example_resumes(tmp_path):
+    flags = "--steps=600", "--round=200", "--warm_up=20", "--env=Pendulum-v1", "--episodes=1"
+    first = start(tmp_path, "sac_mujoco", *flags)
+    next(line for line in first.stdout if "mean_return" in line)
+    first.kill()
+    processes.finish(first, -signal.SIGKILL)
+    (curve,) = tmp_path.glob("runs/*/curve.csv")
+    saved = curve.read_text()
+
+    output = processes.finish(start(tmp_path, "sac_mujoco", *flags, "--final_episodes=1"))
+    assert "200 frames and 180 updates so far" in output
+    assert curve.read_text().startswith(saved) and len(curve.read_text().splitlines()) == 4
 
 
 @needs_keras_3
