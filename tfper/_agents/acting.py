@@ -88,10 +88,10 @@ class Act:
         return self._runner.result_of(self._last_training)
 
     def __call__(self, observations: Any, is_first: Any = None) -> Any:
-        leaves = self._fields.leaves(observations)
-        is_batch = np.ndim(leaves[0]) > self._rank
+        leaves = list(map(_as_array, self._fields.leaves(observations), self._fields.specs))
+        is_batch = leaves[0].ndim > self._rank
         if not is_batch:
-            leaves = [np.asarray(leaf)[None] for leaf in leaves]
+            leaves = [leaf[None] for leaf in leaves]
         rows = len(leaves[0])
         leaves = [np.asarray(leaf) for leaf in self._fields.check_leaves(leaves, [rows])]
         if self._has_state:
@@ -181,3 +181,9 @@ class Act:
         with self._noise.installed(rewards.shape[0]):
             action, state, _ = self._policy.action(steps, state)
         return tf.nest.flatten(action), tf.nest.flatten(state)
+
+
+def _as_array(leaf: Any, spec: tf.TensorSpec) -> np.ndarray:
+    """An environment may give bools where the spec has the integers that `agent_specs` chose."""
+    array = np.asarray(leaf)
+    return array.astype(spec.dtype.as_numpy_dtype) if array.dtype.kind == "b" else array
