@@ -53,6 +53,7 @@ class Run:
     ) -> None:
         """`envs` comes from `tfper.record`. `policy` is evaluated on the single `test_env`."""
         self._folder = pathlib.Path(ROOT_DIR.value, f"{name}-seed{SEED.value}")
+        self._updates = agent.train_step_counter
         self._envs = envs
         self._policy = policy
         self._test_env = test_env
@@ -68,8 +69,7 @@ class Run:
             replay=envs.replay,
             curve=self._curve,
         )
-        updates = int(agent.train_step_counter)
-        print(f"{self._folder}: {len(envs.replay)} frames and {updates} updates so far")
+        print(f"{self._folder}: {len(envs.replay)} frames and {int(self._updates)} updates so far")
 
     @property
     def latest(self) -> Score:
@@ -95,7 +95,7 @@ class Run:
                 bar.set_postfix(mean_return=f"{self.latest.mean_return:.1f}")
 
         self._write_curve()
-        PolicySaver(self._policy).save(str(self._folder / "policy"))
+        PolicySaver(self._policy, train_step=self._updates).save(str(self._folder / "policy"))
         print(f"Mean return over {self.latest.episodes} episodes: {self.latest.mean_return:.1f}")
 
     def _summarize(self, step: int, act: Any) -> None:

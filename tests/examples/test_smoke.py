@@ -50,28 +50,27 @@ def test_the_recurrent_dqn_trains_and_scores(tmp_path):
     assert float(re.search(r"over 20 episodes: (\S+)", output)[1]) > 7
 
 
-@pytest.mark.parametrize(
-    ("name", "task"),
-    [
-        ("dqn_atari", "--game=pong"),
-        ("rainbow_atari", "--game=pong"),
-        ("sac_mujoco", "--env=Pendulum-v1"),
-    ],
-)
+def check_folder(root, steps, warm_up):
+    (folder,) = (root / "runs").iterdir()
+    assert (folder / "curve.csv").read_text().splitlines()[-1].startswith(f"{steps},")
+    events = b"".join(path.read_bytes() for path in (folder / "tensorboard").iterdir())
+    assert b"replay/effective_sample_size" in events
+    updates = tf.train.load_variable(folder / "checkpoints", UPDATES)
+    assert steps - warm_up - 16 <= updates <= steps - warm_up  # The buffer lags by up to a chunk.
+    policy = tf.saved_model.load(folder / "policy")
+    assert policy.get_train_step() == updates
+
+
+@pytest.mark.parametrize("name", ["dqn_atari", "rainbow_atari"])
 @pytest.mark.every_case
-def test_a_long_example_trains_logs_and_exports(name, task, tmp_path):
-    flags = "--steps=40", "--round=40", "--warm_up=20", "--final_episodes=1", task
+def test_an_atari_example_trains_logs_and_exports(name, tmp_path):
+    flags = "--game=breakout", "--steps=40", "--round=40", "--warm_up=16", "--final_episodes=1"
     assert "Mean return over 1 episodes" in processes.finish(start(tmp_path, name, *flags))
-    (folder,) = (tmp_path / "runs").iterdir()
-    assert (folder / "curve.csv").read_text().splitlines()[1].startswith("40,")
-    (events,) = (folder / "tensorboard").iterdir()
-    assert b"replay/effective_sample_size" in events.read_bytes()
-    assert 1 < tf.train.load_variable(folder / "checkpoints", UPDATES) <= 20
-    assert (folder / "policy" / "saved_model.pb").exists()
+    check_folder(tmp_path, 40, 16)
 
 
-def test_a_killed_run_of_a_long_example_resumes(tmp_path):
-    flags = "--steps=600", "--round=200", "--warm_up=20", "--env=Pendulum-v1", "--episodes=1"
+def test_sac_resumes_after_a_kill(tmp_path):
+    flags = "--env=Pendulum-v1", "--steps=600", "--round=200", "--warm_up=200", "--episodes=1"
     first = start(tmp_path, "sac_mujoco", *flags)
     next(line for line in first.stdout if "mean_return" in line)
     first.kill()
@@ -80,8 +79,9 @@ def test_a_killed_run_of_a_long_example_resumes(tmp_path):
     saved = curve.read_text()
 
     output = processes.finish(start(tmp_path, "sac_mujoco", *flags, "--final_episodes=1"))
-    assert "200 frames and 180 updates so far" in output
-    assert curve.read_text().startswith(saved) and len(curve.read_text().splitlines()) == 4
+    assert "200 frames and 0 updates so far" in output
+    assert curve.read_text().startswith(saved)
+    check_folder(tmp_path, 600, 200)
 
 
 @needs_keras_3
