@@ -40,6 +40,7 @@ nav:
       - devices.md
       - replicas.md
       - examples.md
+      - results.md
   - api.md
   - Background: [guarantees.md, performance.md, comparison.md]
   - Contributing: [architecture.md, development.md]
