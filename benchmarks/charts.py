@@ -38,9 +38,8 @@ ATARI_AGENTS = {"drq": "DrQ(ε)", "rainbow": "Data-efficient Rainbow"}
 
 
 def draw_atari() -> None:
-    games = [game for game in PUBLISHED if any(RESULTS.glob(f"*-{game}-*.csv"))]
-    chart = figure.Figure((4.5 * len(games), 3.2), layout="constrained")
-    for game, panel in zip(games, chart.subplots(1, len(games), squeeze=False)[0], strict=True):
+    chart = figure.Figure((9, 3.2), layout="constrained")
+    for game, panel in zip(PUBLISHED, chart.subplots(1, len(PUBLISHED)), strict=True):
         published = PUBLISHED[game]
         label = "Published DrQ(ε) at the end, 5% to 95%"
         panel.axhspan(published.low, published.high, color="0.9", label=label)
@@ -51,7 +50,7 @@ def draw_atari() -> None:
                 steps = [int(row["step"]) for row in rows]
                 panel.plot(steps, [float(row["mean_return"]) for row in rows], ".-", label=title)
         panel.set(title=game, xlabel="steps", ylabel="score", xlim=0)
-        panel.set_ylim(0, 1.4 * published.high)
+        panel.set_ylim(0, 1.35 * panel.get_ylim()[1])  # The legend needs room.
         panel.legend(loc="upper left", fontsize="small", frameon=False)
     chart.savefig(RESULTS.parent / "atari.png")
 
@@ -81,8 +80,9 @@ def print_areas(points: list[Point]) -> None:
     for axis, name in AXIS_TITLES.items():
         for task in TASK_TITLES:
             areas = curves.areas([x for x in points if x.task == task], axis)
+            areas["default minus uniform"] = [*np.subtract(areas["default"], areas["uniform"])]
             intervals = {draws: curves.interval(values) for draws, values in areas.items()}
-            cells = [f"{draws} {x.mean:.3g} ± {x.half_width:.2g}" for draws, x in intervals.items()]
+            cells = [f"{draws} {x.mean:.3g} ± {x.half_width:.3g}" for draws, x in intervals.items()]
             print(f"{task} by {name}", *cells, sep=" | ")
 
 

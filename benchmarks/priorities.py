@@ -2,8 +2,8 @@
 
 python -m benchmarks.priorities [--tasks NAME ...] [--draws NAME ...] [--seeds 0 1 2 3 4]
 
-Each run has one thread, and as many run at once as there are cores. Runs that the file already
-holds are skipped. `python -m benchmarks.charts` then draws the chart, and prints its figures.
+Each run has one thread, and as many run at once as there are cores. The curves replace those in
+`--file`. `python -m benchmarks.charts` then draws the chart, and prints the areas.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from tf_agents.policies.greedy_policy import GreedyPolicy
 from tf_agents.utils import common
 
 import tfper
-from benchmarks.curves import RESULTS, Point, read_points
+from benchmarks.curves import RESULTS, Point
 from benchmarks.priority_tasks import TASKS, Task
 
 EVALUATIONS = 20
@@ -110,18 +110,15 @@ def main() -> None:
     parser.add_argument("--file", type=pathlib.Path, default=RESULTS / "priorities.csv")
     flags = parser.parse_args()
 
-    if not flags.file.exists():
-        flags.file.write_text(",".join(Point._fields) + "\n")
-    done = {Run(x.task, x.draws, x.seed) for x in read_points(flags.file)}
     wanted = itertools.product(flags.tasks, flags.seeds, flags.draws)
     runs = [Run(task, draws, seed) for task, seed, draws in wanted]
-
-    context = multiprocessing.get_context("spawn")
     cores = len(os.sched_getaffinity(0))
-    with context.Pool(cores, use_one_thread, maxtasksperchild=10) as pool:
-        for points in pool.imap(train, [run for run in runs if run not in done]):
-            with flags.file.open("a", newline="") as file:
-                csv.writer(file, lineterminator="\n").writerows(points)
+    pool = multiprocessing.get_context("spawn").Pool(cores, use_one_thread, maxtasksperchild=10)
+    with pool, flags.file.open("w", newline="", buffering=1) as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(Point._fields)
+        for points in pool.imap(train, runs):
+            writer.writerows(points)
             print(points[-1], flush=True)
 
 

@@ -90,7 +90,7 @@ class Task:
     make_env: Callable[[], gym.Env]
     make_agent: Callable[[gym.vector.VectorEnv, tf.Variable], TFAgent]
     steps: int
-    """Each steps all environments, and trains once."""
+    """In one step, all environments move and the agent trains once."""
     environments: int = 4
     batch_size: int = 64
     n_step: int = 1

@@ -1,4 +1,4 @@
-"""Stable-Baselines3's SAC with the settings of `examples/sac_mujoco.py`. It prints the same curve.
+"""Prints the curve of Stable-Baselines3's SAC, as a peer of `sac_mujoco.py --nopriorities`.
 
 .venvs/sb3/bin/python -m benchmarks.sac_sb3 [--env HalfCheetah-v5] [--seed 0] > curve.csv
 """

@@ -2,6 +2,7 @@
 
 A run keeps these in its folder under `--root_dir`. Start it again with the same flags to resume.
 
+    flags.txt      The flags that differ from their defaults
     tensorboard/   The loss, the buffer's stats and the returns
     checkpoints/   The agent, the buffer and the curve, as of the latest evaluation
     curve.csv      A row for each evaluation
@@ -18,7 +19,7 @@ import gymnasium as gym
 import numpy as np
 import tensorflow as tf
 import tqdm
-from absl import flags
+from absl import app, flags
 from tf_agents.agents import TFAgent
 from tf_agents.policies import PolicySaver, TFPolicy
 from tf_agents.utils import common
@@ -27,16 +28,18 @@ import tfper
 
 ROOT_DIR = flags.DEFINE_string("root_dir", "runs", "Each run gets a folder here.")
 STEPS = flags.DEFINE_integer("steps", 100_000, "Steps of the environment.", lower_bound=1)
-ROUND = flags.DEFINE_integer("round", 10_000, "Steps between evaluations.", lower_bound=1)
+ROUND = flags.DEFINE_integer("round", 10_000, "Steps between evaluations and saves.", lower_bound=1)
 EPISODES = flags.DEFINE_integer("episodes", 10, "Episodes of an evaluation.", lower_bound=1)
-FINAL_EPISODES = flags.DEFINE_integer("final_episodes", 100, "Those of the last.", lower_bound=1)
+FINAL_EPISODES = flags.DEFINE_integer(
+    "final_episodes", 100, "Episodes of the last evaluation.", lower_bound=1
+)
 SEED = flags.DEFINE_integer("seed", 0, "Seeds the networks, the environments and the buffer.")
 
 STEPS_BETWEEN_SUMMARIES = 1_000
 
 
 class Score(NamedTuple):
-    """A row of the curve. The times leave out what a kill has lost."""
+    """A row of the curve. After a resume, the seconds go on from those of the checkpoint."""
 
     step: int = 0
     training_seconds: float = 0.0
@@ -46,13 +49,14 @@ class Score(NamedTuple):
 
 
 class Run:
-    """Building it restores the agent and the buffer, if its folder has a checkpoint."""
+    """One training run. If its folder has a checkpoint, the agent and the buffer are restored."""
 
     def __init__(
         self, name: str, agent: TFAgent, envs: Any, policy: TFPolicy, test_env: gym.vector.VectorEnv
     ) -> None:
         """`envs` comes from `tfper.record`. `policy` is evaluated on the single `test_env`."""
         self._folder = pathlib.Path(ROOT_DIR.value, f"{name}-seed{SEED.value}")
+        self._require_same_flags()
         self._updates = agent.train_step_counter
         self._envs = envs
         self._policy = policy
@@ -97,6 +101,24 @@ class Run:
         self._write_curve()
         PolicySaver(self._policy, train_step=self._updates).save(str(self._folder / "policy"))
         print(f"Mean return over {self.latest.episodes} episodes: {self.latest.mean_return:.1f}")
+
+    def _require_same_flags(self) -> None:
+        """A run with other flags must not go on from this folder's checkpoint."""
+        by_module = flags.FLAGS.flags_by_module_dict()
+        own = [
+            x for module in by_module if not module.startswith("absl") for x in by_module[module]
+        ]
+        changed = [x for x in own if x.value != x.default and x.name != ROOT_DIR.name]
+        given = " ".join(sorted(x.serialize() for x in changed))
+        path = self._folder / "flags.txt"
+        if not tf.train.latest_checkpoint(self._folder / "checkpoints"):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            path.write_text(given)
+        elif path.read_text() != given:
+            raise app.UsageError(
+                f"{self._folder} holds a run with the flags {path.read_text()!r}. Pass those to "
+                "resume it, or another --root_dir to start anew."
+            )
 
     def _summarize(self, step: int, act: Any) -> None:
         with self._writer.as_default(step):

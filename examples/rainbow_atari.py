@@ -2,7 +2,9 @@
 
 Its six parts are priorities, ten-step returns, distributions of returns, double Q-learning, a
 dueling head and noisy layers. The small network is that of van Hasselt et al. (2019), "When to use
-parametric models in reinforcement learning?". The other settings are those of Dopamine's DER.gin.
+parametric models in reinforcement learning?". The rates, the returns and the target's period are
+those of Dopamine's DER.gin. The priorities and the scale of the noise are those of Rainbow itself.
+The noise stays on in the test episodes.
 """
 
 import os
@@ -99,9 +101,8 @@ class DoubleCategoricalDqnAgent(CategoricalDqnAgent):
 def main(_: list[str]) -> None:
     tf_keras.utils.set_random_seed(experiment.SEED.value)
     updates = common.create_variable("updates")
-    linear = tf_keras.optimizers.schedules.PolynomialDecay
-    beta = linear(0.4, max(experiment.STEPS.value - atari.WARM_UP.value, 1), 1.0)
-    exploration = linear(1.0, 2_000, 0.01)
+    all_updates = max(experiment.STEPS.value - atari.WARM_UP.value, 1)
+    beta = tf_keras.optimizers.schedules.PolynomialDecay(0.4, all_updates, 1.0)
 
     envs = atari.record(alpha=0.5, beta=lambda: beta(updates))
     time_step_spec, action_spec = tfper.agent_specs(envs)
@@ -112,7 +113,7 @@ def main(_: list[str]) -> None:
         tf_keras.optimizers.Adam(1e-4, epsilon=1.5e-4),
         min_q_value=-10.0,
         max_q_value=10.0,
-        epsilon_greedy=lambda: exploration(updates),
+        epsilon_greedy=0.01,
         gamma=0.99,
         target_update_period=2_000,
         train_step_counter=updates,

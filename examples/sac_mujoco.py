@@ -1,4 +1,4 @@
-"""TF-Agents' SAC on a MuJoCo task of Gymnasium, with the settings of Stable-Baselines3's SAC."""
+"""TF-Agents' SAC on a MuJoCo task of Gymnasium, with Stable-Baselines3's sizes and rates."""
 
 import os
 

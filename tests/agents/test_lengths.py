@@ -158,7 +158,7 @@ def test_the_burn_in_reaches_the_state():
         (agents.dqn, {}, {"n_step": 8}, "Raise max_length"),
         (agents.dqn, {"windows": "any"}, {"n_step": 3}, "n_step is 3.*past the end"),
         (agents.dqn, {"windows": "padded"}, {"n_step": 3}, "n_step is 3.*past the end"),
-        (agents.recurrent, {}, {"n_step": 3, "num_steps": 4}, "n_step is 3.*is recurrent"),
+        (agents.recurrent, {}, {"n_step": 3, "num_steps": 4}, "n_step is 3.*on sequences"),
         (agents.dqn, {"windows": "padded"}, {"burn_in": 1}, "burn_in is 1.*not recurrent"),
         (agents.recurrent, {}, {"num_steps": 4, "burn_in": 1}, 'burn_in.*windows="padded"'),
         (agents.recurrent, {}, {"num_steps": 4, "burn_in": -1}, "burn_in must be at least 0"),

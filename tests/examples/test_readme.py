@@ -57,7 +57,7 @@ def test_the_cures_of_the_traps_work():
 
 def test_the_recipe_for_multidiscrete_actions_reaches_each_combination():
     class Echo(gym.Env):
-        observation_space = action_space = gym.spaces.MultiDiscrete([2, 3])
+        observation_space = action_space = gym.spaces.MultiDiscrete([2, 3], start=[0, -1])
 
         def reset(self, seed=None, options=None):
             return np.zeros(2, int), {}
@@ -70,7 +70,7 @@ def test_the_recipe_for_multidiscrete_actions_reaches_each_combination():
     envs = names["envs"]
     assert tfper.agent_specs(envs)[1].maximum == 5
     envs.reset()
-    assert envs.step(np.array([0, 2, 3, 5]))[0].tolist() == [[0, 0], [0, 2], [1, 0], [1, 2]]
+    assert envs.step(np.array([0, 2, 3, 5]))[0].tolist() == [[0, -1], [0, 1], [1, -1], [1, 1]]
 
 
 @pytest.mark.slow

@@ -69,19 +69,23 @@ def test_an_atari_example_trains_logs_and_exports(name, tmp_path):
     check_folder(tmp_path, 40, 16)
 
 
-def test_sac_resumes_after_a_kill(tmp_path):
-    flags = "--env=Pendulum-v1", "--steps=600", "--round=200", "--warm_up=200", "--episodes=1"
-    first = start(tmp_path, "sac_mujoco", *flags)
+def test_sac_resumes_after_a_kill_but_not_with_other_flags(tmp_path):
+    flags = ["sac_mujoco", "--env=Pendulum-v1", "--steps=900", "--round=300", "--warm_up=200"]
+    flags += ["--episodes=1", "--final_episodes=1"]
+    first = start(tmp_path, *flags)
     next(line for line in first.stdout if "mean_return" in line)
     first.kill()
     processes.finish(first, -signal.SIGKILL)
     (curve,) = tmp_path.glob("runs/*/curve.csv")
     saved = curve.read_text()
 
-    output = processes.finish(start(tmp_path, "sac_mujoco", *flags, "--final_episodes=1"))
-    assert "200 frames and 0 updates so far" in output
+    assert "another --root_dir" in processes.finish(start(tmp_path, *flags, "--warm_up=9"), 1)
+    assert "300 frames and 100 updates so far" in processes.finish(start(tmp_path, *flags))
     assert curve.read_text().startswith(saved)
-    check_folder(tmp_path, 600, 200)
+    check_folder(tmp_path, 900, 200)
+    checkpoint = tf.train.load_checkpoint(curve.parent / "checkpoints")
+    counts = [key for key in checkpoint.get_variable_to_shape_map() if "optimizer/iter" in key]
+    assert [checkpoint.get_tensor(key) for key in counts] == [700] * 3
 
 
 @needs_keras_3

@@ -61,7 +61,7 @@ class Batches:
         span = lengths.resolve(wanted, agent, options)
         self.num_steps = span.num_steps
         self._burn_in = span.burn_in
-        self.gives_transitions = self._draws_transitions or span.needs_returns
+        self.gives_transitions = self._draws_transitions or span.exceeds_agents_window
         self._mask = masking.masker(agent, options.windows)
 
     def can_draw(self, min_frames: int | None) -> tf.Tensor:

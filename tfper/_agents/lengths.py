@@ -23,9 +23,9 @@ class Span:
     """What those arguments mean for one agent and one buffer."""
 
     num_steps: int | None
-    """It is None for stored transitions, which only a recurrent agent takes with a time axis."""
-    needs_returns: bool
-    """Whether tfper must sum a window's rewards, since the agent expects a single step."""
+    """The frames in a row. It is None if each frame is a whole `Transition`, and so a row."""
+    exceeds_agents_window: bool
+    """Whether `n_step` spans more frames than the agent takes, so that it must get transitions."""
     burn_in: int
 
 
@@ -38,7 +38,7 @@ def resolve(lengths: Lengths, agent: TFAgent, options: Options) -> Span:
     num_steps = _window_length(lengths.num_steps, needed, agent, options)
     return Span(
         num_steps=num_steps,
-        needs_returns=needed != agent.train_sequence_length,
+        exceeds_agents_window=needed != agent.train_sequence_length,
         burn_in=_check_burn_in(lengths.burn_in, num_steps, agent, options),
     )
 
@@ -64,8 +64,8 @@ def _length_for(n_step: int, agent: TFAgent, options: Options) -> int | None:
         return agent.train_sequence_length
     if is_recurrent:
         raise ValueError(
-            f"n_step is {n_step}, but this {name} is recurrent, and learns from each step of a "
-            "window. Leave n_step out, and choose the window's length with num_steps."
+            f"n_step is {n_step}, but this {name} trains on sequences, as a recurrent agent "
+            "does. Leave n_step out, and choose the window's length with num_steps."
         )
     if n_step_update != 1:
         raise ValueError(

@@ -55,7 +55,7 @@ def masker(agent: Any, windows: str | None) -> Masker:
 def without_burn_in(windows: Trajectory, burn_in: int, starts_episode: tf.Tensor) -> Trajectory:
     """Marks the first steps as `LAST`, which a recurrent DQN reads but does not learn from.
 
-    A window that starts its episode has the right state at once, and keeps all its steps.
+    A window that starts its episode has nothing earlier to remember, so all its steps count.
     """
     is_early = tf.range(tf.shape(windows.step_type)[1]) < burn_in
     only_warms_up = is_early & ~starts_episode[:, None]

@@ -53,13 +53,13 @@ def make_train_step(
       sample_batch_size: The rows in a batch, on each replica. For a list of buffers, a list of
         their shares. Each brings its own weights, and gets its own errors back.
       n_step: An agent that is not recurrent trains on returns of this many steps, which are made
-        with its own `gamma`. It defaults to the agent's `n_step_update`, or to 1. If that is above
-        1, the two must agree.
+        with its own `gamma`. It defaults to the agent's `n_step_update`, or to 1. An agent with
+        `n_step_update=3` refuses any other value.
       num_steps: The frames in a recurrent agent's window. It defaults to the buffer's. Other agents
         need `n_step + 1`, which is their default.
       burn_in: This many steps at the start of a window only warm up a recurrent DQN's state, and
-        add nothing to the loss or the priority. A window that starts its episode keeps them. The
-        buffer needs `windows="padded"`.
+        add nothing to the loss or the priority. In a window that starts its episode, all steps
+        count. The buffer needs `windows="padded"`.
       error_fn: Maps `(experience, loss_info)` to `[B]` errors, in place of the agent's own. A
         subclass with a loss of its own needs it, to say that this loss applies the weights.
         "parent" says so too, and keeps the errors of the parent class.
