@@ -138,6 +138,8 @@ def dataset() -> Call:
 
 
 CHECKS = {
+    # This comes first. It reads a number back, where a later check would find stale memory.
+    "dataset": Check(dataset, 11, 21, 112 * BATCH + 4),
     "cycle": Check(lambda: cycle(True, windows="transitions"), 0, 45),
     "cycle_of_windows": Check(lambda: cycle(True, num_steps=2), 0, 45),
     "cycle_in_a_graph": Check(lambda: cycle(False, windows="transitions"), 1, 51),
@@ -153,7 +155,6 @@ CHECKS = {
     "windows_step": Check(lambda: train_step("GPU:0", num_steps=2), 0, 61),
     "windows_step_from_the_host": Check(lambda: train_step("CPU:0", num_steps=2), 1, 35),
     "stacked_add": Check(stacked_add, 1, 25),
-    "dataset": Check(dataset, 11, 21, 112 * BATCH + 4),
 }
 
 
