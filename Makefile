@@ -29,10 +29,15 @@ test-slow: $(MAIN)/with-ray
 test-all: $(MAIN)/with-ray
 	$(MAIN)/bin/python -m pytest -q -n auto $(ARGS)
 
+# The type checker also gets the README's program, and must know the type of its buffer.
 lint: .venvs/lint/ready
 	.venvs/lint/bin/ruff check .
 	.venvs/lint/bin/ruff format --check .
 	.venvs/lint/bin/mypy
+	mkdir -p build
+	sed -n '/^```python/,/^```/{/^```/!p}' README.md > build/readme.py
+	echo 'import typing; typing.assert_type(envs.replay, tfper.PrioritizedReplay)' >> build/readme.py
+	.venvs/lint/bin/mypy build/readme.py
 
 docs: .venvs/docs/ready
 	.venvs/docs/bin/mkdocs build --strict
@@ -121,7 +126,7 @@ $(MAIN)/with-%: $(MAIN)/ready
 
 PACKAGES_docs := mkdocs mkdocstrings-python
 PACKAGES_dist := build twine
-PACKAGES_lint := mypy "numpy<2.6" ruff
+PACKAGES_lint := gymnasium mypy "numpy<2.6" ruff
 PACKAGES_tpu := "jax[tpu]"
 NOTE_tpu := "with libtpu, the TPU compiler, in the versions of constraints.txt"
 PACKAGES_peers := cpprb flashbax gymnasium jax optax

@@ -92,9 +92,9 @@ def evaluate(act: Callable[[np.ndarray], np.ndarray], task: Task) -> float:
     total = 0.0
     while is_running.any():
         observation, rewards, terminated, truncated, _ = envs.step(act(observation))
-        total += rewards @ is_running
+        total += float(rewards @ is_running)
         is_running &= ~(terminated | truncated)
-    return round(float(total) / task.test_episodes, 3)
+    return round(total / task.test_episodes, 3)
 
 
 def use_one_thread() -> None:

@@ -26,7 +26,8 @@ WARM_UP, N_STEP, GAMMA, TAU = 250, 3, 0.995, 0.02
 def main(_: list[str]) -> None:
     keras.utils.set_random_seed(SEED.value)
     envs = tfper.record(gym.make_vec("CartPole-v1", ENVIRONMENTS.value), max_length=50_000)
-    buffer, agent = envs.replay, double_dqn.for_cartpole(STEPS.value, TAU)
+    buffer = envs.replay
+    agent = double_dqn.for_cartpole(STEPS.value, TAU)
     act = tf.function(agent.act, jit_compile=True)
 
     @tf.function(jit_compile=True)
@@ -34,7 +35,8 @@ def main(_: list[str]) -> None:
         batch, info = buffer.sample_transitions(BATCH_SIZE.value, N_STEP, gamma=GAMMA)
         buffer.update_priorities(info.keys, agent.learn(batch, info.weights))
 
-    random, (observation, _) = np.random.default_rng(SEED.value), envs.reset(seed=SEED.value)
+    random = np.random.default_rng(SEED.value)
+    observation, _info = envs.reset(seed=SEED.value)
 
     def play(exploration: float) -> None:
         nonlocal observation

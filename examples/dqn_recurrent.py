@@ -34,7 +34,7 @@ def make_envs(count: int) -> gym.vector.VectorEnv:
     """Returns environments that show only the two positions, each scaled to about [-1, 1]."""
     space, scale = gym.spaces.Box(-np.inf, np.inf, [2]), np.array([1, 10], np.float32)
 
-    def hide(env: gym.Env) -> gym.Env:
+    def hide(env: gym.Env) -> gym.Wrapper:
         return gym.wrappers.TransformObservation(env, lambda x: x[::2] * scale, space)
 
     return gym.make_vec("CartPole-v1", count, "sync", wrappers=[hide])

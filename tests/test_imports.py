@@ -13,6 +13,9 @@ from tf_agents.train import Learner
 import tfper
 from tests.support import agents, processes
 from tfper import _install
+from tfper._agents.learner import LearnerKeywords
+from tfper._inputs import keywords
+from tfper._inputs.options import SAMPLER_OPTIONS
 
 
 def test_import_leaves_keras_and_tf_agents_alone():
@@ -95,8 +98,31 @@ def test_each_folder_imports_only_those_above_it_in_the_architecture():
     assert {folder.name for folder in folders} == {*order}
     for folder in folders:
         text = "".join(path.read_text() for path in folder.rglob("*.py"))
-        imported = {*re.findall(r"from tfper\.(_\w+)", text)}
+        imported = {*re.findall(r"from tfper\.(_\w+)", text)} - {"_types"}
         assert imported <= {*order[: order.index(folder.name) + 1]}, folder.name
+
+
+def test_no_module_uses_a_private_attribute_that_another_module_defines():
+    """The two modules that are left out hold the private names of TensorFlow and TF-Agents."""
+    of_named_tuples = {"_asdict", "_fields", "_make", "_replace"}
+    for path in (processes.ROOT / "tfper").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        defined = {x.name for x in nodes if isinstance(x, ast.FunctionDef)} | of_named_tuples
+        used = set()
+        for node in nodes:
+            if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+                is_own = ast.unparse(node.value) in ("self", "super()")
+                (defined if is_own else used).add(node.attr)
+        assert used <= defined or path.name in ("internals.py", "private.py"), path
+
+
+def test_the_keywords_that_editors_see_are_those_that_are_taken():
+    parameters = inspect.signature(tfper.PrioritizedReplay).parameters.values()
+    options = {x.name for x in parameters if x.kind is x.KEYWORD_ONLY}
+    assert keywords.BufferOptions.__annotations__.keys() == options
+    assert keywords.SamplerOptions.__annotations__.keys() == set(SAMPLER_OPTIONS)
+    taken = list(inspect.signature(Learner.__init__).parameters)
+    assert list(LearnerKeywords.__annotations__) == taken[taken.index("triggers") :]
 
 
 def test_what_is_missing_comes_with_the_line_that_installs_it(monkeypatch):
@@ -108,7 +134,7 @@ def test_what_is_missing_comes_with_the_line_that_installs_it(monkeypatch):
     for module, importer, use in [
         ("tensorflow", "", _install.require_tensorflow),
         ("tensorboard", "", zeros.write_summaries),
-        ("gymnasium", "tfper._sources.wrappers", None),
+        ("gymnasium", "tfper._sources.spaces", None),
         ("tf_agents", "tfper._agents", None),
     ]:
         with monkeypatch.context() as patch:

@@ -1,7 +1,7 @@
 """Prioritized experience replay inside the TensorFlow graph."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tfper import _install  # noqa: F401 (It checks for TensorFlow, before anything imports that.)
 from tfper._actors.inbox import Inbox
@@ -38,7 +38,9 @@ __all__ += ["importance_weights", "relabel", "sequence_priority", "when"]
 __all__ += ["MaxTree", "MinTree", "SumTree"]
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _ADAPTER:
-        raise AttributeError(f"module 'tfper' has no attribute {name!r}")
-    return getattr(importlib.import_module("tfper.agents"), name)
+if not TYPE_CHECKING:  # A type checker would take this to mean that every name exists.
+
+    def __getattr__(name: str) -> object:
+        if name not in _ADAPTER:
+            raise AttributeError(f"module 'tfper' has no attribute {name!r}")
+        return getattr(importlib.import_module("tfper.agents"), name)

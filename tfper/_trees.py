@@ -1,7 +1,8 @@
 """`SumTree`, `MinTree` and `MaxTree`."""
 
+import contextlib
 import functools
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +13,7 @@ from tfper._state import checkpoint
 from tfper._state.checkpoint import Metadata, Tensors
 from tfper._state.nodes import Nodes
 from tfper._state.placement import Placement
+from tfper._types import TensorLike
 from tfper._xla import Count, Rows, Variables, kernels, without_autograph
 
 
@@ -21,7 +23,9 @@ class _TreeState:
     def __init__(
         self, variables: Variables, reduction: levels.Reduction, capacity: int, dtype: tf.DType
     ) -> None:
-        self.variables, self.capacity, self.dtype = variables, capacity, dtype
+        self.variables = variables
+        self.capacity = capacity
+        self.dtype = dtype
         self.kind: object = reduction.name, capacity, dtype, variables.tuning
         self.float64_arguments = ["dtype"] if dtype == tf.float64 else []
         self.nodes = Nodes(variables, "nodes", reduction, capacity, dtype)
@@ -54,8 +58,11 @@ class _TreeState:
         return kernels.merged(rows, lambda: self.nodes.find(prefix_sums))
 
     def sample(self, seed: tf.Tensor, count: Count) -> tf.Tensor:
-        arguments = descent.draw_stratified, seed[0], tf.pad(seed[1:], [[0, 1]]), count
-        return kernels.merged(count.computed, lambda: self.nodes.draw(*arguments))
+        key = seed[0]
+        counter = tf.pad(seed[1:], [[0, 1]])
+        return kernels.merged(
+            count.computed, lambda: self.nodes.draw(descent.draw_stratified, key, counter, count)
+        )
 
     def _masked(self, values: tf.Tensor, used: tf.Tensor) -> tf.Tensor:
         return tf.where(used, values, tf.constant(self.nodes.reduction.identity, self.dtype))
@@ -67,18 +74,23 @@ class _Contents(checkpoint.Contents):
     version = 1
 
     def __init__(self, placement: Placement[_TreeState]) -> None:
-        self._placement, self._tree = placement, (tree := placement.owner)
-        kind, dtype = tree.nodes.reduction.name, tree.dtype.name
-        self.metadata: Metadata = {"kind": kind, "capacity": tree.capacity, "dtype": dtype}
+        self._placement = placement
+        self._tree = placement.owner
+        self.metadata: Metadata = {
+            "kind": self._tree.nodes.reduction.name,
+            "capacity": self._tree.capacity,
+            "dtype": self._tree.dtype.name,
+        }
 
     def save(self) -> Tensors:
-        nodes, first = self._placement.variables["nodes"], self._tree.nodes.layout.first_leaf
+        nodes = self._placement.variables["nodes"]
+        first = self._tree.nodes.layout.first_leaf
         return {"leaves": nodes[first : first + self._tree.capacity]}
 
     def dtypes(self, version: int) -> dict[str, tf.DType]:
         return {"leaves": self._tree.dtype}
 
-    def restore(self, tensors: Tensors, version: int) -> Any:
+    def restore(self, tensors: Tensors, version: int) -> tf.Tensor | None:
         leaves = tf.ensure_shape(tensors["leaves"], [self._tree.capacity])
         return self._placement.run(_TreeState.set_leaves, leaves=leaves)
 
@@ -98,15 +110,16 @@ class _Tree(checkpoint.Checkpointed):
         self._allocate(Placement)
 
     def _build(self, placement: type[Placement]) -> _Contents:
-        arguments = self._REDUCTION, self._capacity, self._dtype
-        self._placement = placement(lambda variables: _TreeState(variables, *arguments))
+        self._placement = placement(
+            lambda variables: _TreeState(variables, self._REDUCTION, self._capacity, self._dtype)
+        )
         return _Contents(self._placement)
 
     @property
     def variables(self) -> tuple[tf.Variable, ...]:
         return tuple(self._placement.variables.values())
 
-    def update(self, indices: Any, values: Any) -> Any:
+    def update(self, indices: TensorLike, values: TensorLike) -> tf.Tensor | None:
         """Sets leaves. Of duplicate indices the largest value wins.
 
         NaN is skipped, and in a `SumTree` so are negative and infinite values. An index out of
@@ -119,21 +132,21 @@ class _Tree(checkpoint.Checkpointed):
             indices = checks.vector(indices)  # The result is None, except for a session.
             return self._placement.run_padded(_TreeState.update, indices=indices, values=values)
 
-    def get(self, indices: Any) -> tf.Tensor:
+    def get(self, indices: TensorLike) -> tf.Tensor:
         """Returns leaves. Under XLA, an index out of range reads as an unwritten leaf."""
         indices = checks.integers("indices", indices)
         with self._require_in_range(indices):
             values = self._placement.run_padded(_TreeState.get, indices=checks.vector(indices))
         return checks.shaped_like(values, indices)
 
-    def reduce(self, start: Any = 0, stop: Any = None) -> tf.Tensor:
+    def reduce(self, start: TensorLike = 0, stop: TensorLike | None = None) -> tf.Tensor:
         """Returns the sum, minimum or maximum of the leaves `[start:stop]`, as Python slices."""
         stop = self._capacity if stop is None else stop
         bounds = checks.integers("start", start), checks.integers("stop", stop)
         start, stop = (tf.ensure_shape(bound, []) for bound in bounds)
         return self._placement.run(_TreeState.reduce, start=start, stop=stop)
 
-    def _require_in_range(self, indices: tf.Tensor) -> Any:
+    def _require_in_range(self, indices: tf.Tensor) -> contextlib.AbstractContextManager[None]:
         message = f"indices must be from 0 to {self._capacity - 1}, below the capacity."
         return checks.require(tf.reduce_all(self._placement.owner.in_range(indices)), message)
 
@@ -156,7 +169,7 @@ class SumTree(_Tree):
 
     _REDUCTION = levels.SUM
 
-    def find(self, prefix_sums: Any) -> tf.Tensor:
+    def find(self, prefix_sums: TensorLike) -> tf.Tensor:
         """Returns, as int32, the leaf `i` with `sum before i <= prefix_sum < sum up to i`.
 
         While any leaf is positive, the result is a positive leaf, whatever the input.
@@ -165,12 +178,13 @@ class SumTree(_Tree):
         leaves = self._placement.run_padded(_TreeState.find, prefix_sums=checks.vector(prefix_sums))
         return checks.shaped_like(leaves, prefix_sums)
 
-    def sample(self, count: Any, seed: Any) -> tf.Tensor:
+    def sample(self, count: TensorLike, seed: TensorLike) -> tf.Tensor:
         """Returns `count` int32 indices, one from each equal part of the total.
 
         `seed` is a pair of integers, as for TensorFlow's stateless random ops.
         """
-        count, seed = checks.count("count", count), checks.seed_pair(seed)
+        count = checks.count("count", count)
+        seed = checks.seed_pair(seed)
         run = functools.partial(self._placement.run, _TreeState.sample, seed=seed)
         with checks.result_fits("count", count, tf.int32.size):
             return self._placement.sizes.call_with_count(lambda rows: run(count=rows), count)

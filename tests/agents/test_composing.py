@@ -7,7 +7,6 @@ import tf_keras
 
 import tfper
 from tests.support import agents
-from tfper._agents import trainers
 
 
 def offline(agent):
@@ -33,19 +32,20 @@ def test_the_loss_is_that_on_the_joined_batch_and_each_buffer_gets_its_own_error
     buffers = [agents.prepared(agent), agents.prepared(agent, (2, 4, 0))]
     buffers[1].update_priorities([0, 1], [30, 20])
     step = tfper.make_train_step(agent, buffers, [5, 3], transform=recording(drawn))
-    tf.random.set_seed(0)
-    loss = step().loss
+    loss_info = step()
     assert [len(info.keys) for *_, info in drawn] == [5, 3]
     experience = tf.nest.map_structure(lambda *x: tf.concat(x, 0), *[x[1] for x in drawn])
     weights = tf.concat([info.weights for *_, info in drawn], 0)
-    twin = make()
-    trainer = trainers.class_for(twin)(twin, needs_errors=True)
-    tf.random.set_seed(0)
-    expected, errors = trainer.train(experience, weights)
-    assert (
-        float(loss) == pytest.approx(float(expected.loss), rel=1e-5)
-        and len({*weights.numpy()}) == 3
-    )
+    assert len({*weights.numpy()}) == 3
+    if name == "c51":  # TF-Agents' own loss of a single row is that row's cross-entropy.
+        twin = make()
+        rows = [tf.nest.map_structure(lambda x, i=i: x[i : i + 1], experience) for i in range(8)]
+        losses = errors = np.array([twin.loss(row).loss for row in rows])
+    else:  # All values start at 0, so each error is a reward.
+        errors = experience.reward[:, 0].numpy()
+        losses = errors**2 / 2 * (2 if name in ("sac", "td3") else 1)
+    loss = getattr(loss_info.extra, "critic_loss", loss_info.loss)
+    assert float(loss) == pytest.approx(np.mean(weights * losses), rel=1e-5)
     for (buffer, _, info), own in zip(drawn, tf.split(errors, [5, 3]), strict=True):
         np.testing.assert_allclose(buffer.priorities(info.keys), abs(own), rtol=1e-5)
 

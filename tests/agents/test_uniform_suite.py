@@ -14,13 +14,9 @@ NAMES = unittest.defaultTestLoader.getTestCaseNames(suite.TFUniformReplayBufferT
 SHARED = [name for name in NAMES if name[4] != "_" and not name.startswith(UNIFORM_ONLY)]
 
 
-def test_all_but_five_are_run():
-    assert len([name for name in NAMES if name.startswith(UNIFORM_ONLY)]) == 5
-    assert len(SHARED) == 30
-
-
 @pytest.mark.parametrize("name", SHARED)
 @pytest.mark.slow
+@pytest.mark.every_case
 def test_uniform_buffer_test(name, monkeypatch):
     ours = types.SimpleNamespace(TFUniformReplayBuffer=tfper.TFPrioritizedReplayBuffer)
     monkeypatch.setattr(suite, "tf_uniform_replay_buffer", ours)

@@ -117,7 +117,7 @@ def test_the_law_against_a_log(autoreset, options, tmp_path):
             buffer.add_batch({name: x[0] for name, x in items.items()}, **where)
         else:  # All sequences are padded to one length, so that they share a program.
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(buffer._adder, "_block_length", lambda *_: 16)
+                patch.setattr(buffer._core.adder, "_block_length", lambda *_: 16)
                 buffer.add_sequence({name: x.swapaxes(0, 1) for name, x in items.items()}, **where)
         for row, entry in zip(rows, steps[-1], strict=True):
             if entry.break_after:

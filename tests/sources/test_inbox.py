@@ -42,6 +42,21 @@ def rollout(*observations, ends=()):
     return {"observation": x, "reward": x, "terminated": x < 0, "truncated": np.isin(x, ends)}
 
 
+def test_an_inbox_can_be_pickled_with_its_buffer():
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        replay, chunks = raw_replay(), manager.Queue()
+        replay, inbox = pickle.loads(pickle.dumps([replay, tfper.Inbox(replay, chunks)]))
+        inbox.writer([0]).add_sequence(rollout([0, 1, 2]))
+        inbox.drain()
+    assert len(replay) == 3
+
+
+def test_a_sequence_without_steps_sends_nothing():
+    chunks = queue.Queue()
+    tfper.Inbox(raw_replay(), chunks).writer([0]).add_sequence(dict.fromkeys(STEP, ((),)))
+    assert chunks.empty()
+
+
 @pytest.mark.slow
 def test_the_transitions_are_those_that_the_actors_took():
     replay, _, inbox = setting()
@@ -85,11 +100,11 @@ def test_no_transition_spans_a_gap(event, tmp_path, monkeypatch):
         replay.clear() if event == "clear" else checkpoint.read(f"{tmp_path}/saved")
         expected -= {(0, 1)} if event == "clear" else set()
     elif event == "interrupt":
-        add = replay._adder.add_chunk
+        add = replay._core.adder.add_chunk
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             calls = itertools.count()
             patch.setattr(
-                replay._adder, "add_chunk", lambda *x: add(*x) or next(calls) or interrupt()
+                replay._core.adder, "add_chunk", lambda *x: add(*x) or next(calls) or interrupt()
             )
             inbox.wait(1)
         assert inbox.inserted == len(replay) == 4

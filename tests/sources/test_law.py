@@ -113,7 +113,7 @@ class Run:
                 add(*arguments)
             raise KeyboardInterrupt
 
-        add = (adder := self.env.replay._adder).add_chunk
+        add = (adder := self.env.replay._core.adder).add_chunk
         with (
             mock.patch.object(adder, "add_chunk", interrupt),
             contextlib.suppress(KeyboardInterrupt),

@@ -78,7 +78,7 @@ def stream_of(buffer, chunk, steps=12):
 def test_a_failed_add_loses_no_step_or_breaks_the_stream(chunk, error, added, lost, monkeypatch):
     """The second add fails, after it has added some of its steps."""
     buffer, calls = counted(), itertools.count()
-    add = buffer._adder.add_chunk
+    add = buffer._core.adder.add_chunk
 
     def fail_once(environments, counts, *rest):
         if next(calls) != 1:
@@ -87,7 +87,7 @@ def test_a_failed_add_loses_no_step_or_breaks_the_stream(chunk, error, added, lo
             add(environments, np.int32([added]), *rest)
         raise error
 
-    monkeypatch.setattr(buffer._adder, "add_chunk", fail_once)
+    monkeypatch.setattr(buffer._core.adder, "add_chunk", fail_once)
     assert stream_of(buffer, chunk) == {
         (i, i + 1) for i in range(1, 12) if not {i, i + 1} & {*lost}
     }

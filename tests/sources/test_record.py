@@ -189,7 +189,7 @@ def test_an_environment_that_ignores_the_mask_and_resets_all():
 def test_an_interrupt_makes_no_false_step(where, monkeypatch):
     inner = Logging(Counting())
     env = tfper.record(inner, 256, chunk=7)
-    target, name = (env.replay._adder, "add_chunk") if where == "flush" else (inner, "step")
+    target, name = (env.replay._core.adder, "add_chunk") if where == "flush" else (inner, "step")
     call, calls = getattr(target, name), iter(range(99))
 
     def interrupt_once(*arguments, **keywords):
@@ -287,7 +287,8 @@ def test_bad_arguments_are_named():
             r"\['note'\] is a Text space",
         ),
         (None, {"max_length": 4}, "must be a Gymnasium Env"),
-        (Counting(), {}, "Pass max_length"),
+        (Counting(), {}, "needs max_length to build a buffer, or replay"),
+        (Counting(), {"max_length": 8, "environments": [0]}, "Pass that buffer as replay"),
         (Counting(), {"max_length": 4, "n_step": 3}, "n_step is no option.*sample_transitions"),
         (Counting(), {"max_length": 4, "info_spec": ["tag"]}, "info_spec must map names to specs"),
         (

@@ -10,6 +10,7 @@ from devices import hlo
 from tests.support import buffers, processes
 from tests.support.buffers import optimized_hlo
 from tfper._inputs import packing
+from tfper._shard.blocks import Block
 from tfper._shard.shard import Shard
 from tfper._xla import arrays, tuning
 
@@ -151,9 +152,8 @@ def test_the_block_of_a_source(length, stack):
     buffer = tfper.PrioritizedReplay(spec, 4, 25_000, frame_stack=stack, **options)
 
     def add(words):
-        inputs = {"words": words, "rest": []}
-        more = {"priorities": {}, "environments": None, "may_refuse": bool(stack)}
-        return buffer._placement.run(Shard.add_block, inputs=inputs, **more)
+        block = Block(packing.PackedInputs(words, rest=[]), priorities={})
+        return buffer._placement.run(Shard.add_block, block=block, may_refuse=bool(stack))
 
     assert (
         hlo.whole_array_work(optimized_hlo(add, tf.zeros([4, length, 5], tf.uint32)), 50_000) == []

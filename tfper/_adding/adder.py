@@ -5,18 +5,22 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfper._adding.environments import Environments
 from tfper._inputs import FinalObservations, Leaf, checks
-from tfper._shard.shard import FLAG_BITS, Shard
+from tfper._inputs.packing import Memory
+from tfper._shard.blocks import OWN_SAMPLER, Block, pack_steps_and_flags
+from tfper._shard.shard import Shard
 from tfper._state.placement import Placement
-from tfper._xla import Arguments, internals, loops, ops, sessions, sizes
+from tfper._types import Effect, Nest, Size, TensorLike
+from tfper._xla import internals, loops, ops, sessions, sizes
 
-_BLOCK_BYTES, _BLOCK_FRAMES, _SMALL_FRAMES = 2**24, 2**17, 1024
+_BLOCK_BYTES = 2**24
+_BLOCK_FRAMES = 2**17
+_SMALL_FRAMES = 1024
 _STEPS_IF_UNKNOWN = 64
 _OVERLAP = 2
 """A frame's flags depend on this many frames before it. The pass that checks a sequence stores
@@ -30,27 +34,46 @@ class Sequences:
     rows: int
     steps: int | np.ndarray | tf.Tensor
     """The length of all sequences, or as an int32 vector that of each."""
-    read_block: Callable[[int | tf.Tensor, int], Arguments]
-    """Maps (start, length) to a block: `length` steps of every row, from the step `start` on.
+    read_block: Callable[[Size, int], Block]
+    """Maps (start, length) to `length` steps of every row, from the step `start` on.
 
-    A block has the packed "inputs", the "priorities" by sampler and the "known_flags" or None, each
-    `[rows, length, ...]`. What lies past a sequence's end may be anything.
+    It leaves out the block's `environments` and `steps`.
     """
     environments: tf.Tensor | None = None
     least_length: int = 1
     """Blocks are padded to at least this many steps, unless that makes them too large."""
+
+    def longest(self) -> Size:
+        if isinstance(self.steps, int):
+            return self.steps
+        is_array = isinstance(self.steps, np.ndarray)
+        return checks.static(self.steps.max() if is_array else tf.reduce_max(self.steps))
+
+    def block(self, start: Size, length: int) -> Block:
+        """Returns the whole block of `length` steps from `start` on."""
+        left = self.steps - start
+        if tf.is_tensor(left):
+            steps = tf.broadcast_to(tf.clip_by_value(left, 0, length), [self.rows])
+        else:
+            steps = tf.constant(np.full(self.rows, left, np.int32).clip(0, length))
+        return self.read_block(start, length)._replace(environments=self.environments, steps=steps)
 
 
 class Adder:
     """Checks each add, and runs it on the local shards."""
 
     def __init__(self, placement: Placement[Shard]) -> None:
-        self._placement, self._options = placement, placement.owner.options
+        self._placement = placement
+        self._options = placement.owner.options
         self._violation_message = placement.owner.storage.violation_message
-        self._process, self._packer = os.getpid(), placement.owner.block_packer
-        self._memory = functools.lru_cache(maxsize=4)(self._packer.allocate)
+        self._has_constraint = bool(self._violation_message)
+        """Whether the storage refuses some frames, as it does stacks that do not fit."""
+        self._process = os.getpid()
+        self._block_packer = placement.owner.block_packer
+        self._memory = functools.lru_cache(maxsize=4)(self._block_packer.allocate)
         """Small chunks reuse their tensors on a CPU, where an add is over when it returns."""
-        self.environments, self.finals = Environments(placement), FinalObservations(self._options)
+        self.environments = Environments(placement)
+        self.finals = FinalObservations(self._options)
         frame_bytes = max(self._options.fields.num_bytes, 1)
         self._frames_in_block = min(_BLOCK_BYTES // frame_bytes, _BLOCK_FRAMES)
 
@@ -63,45 +86,61 @@ class Adder:
                 "this process's own, start it with multiprocessing's spawn method."
             )
 
-    def add_step(self, items: Any, priorities: Any, environments: Any, finals: Any) -> Any:
+    def add_step(
+        self,
+        items: Nest,
+        priorities: TensorLike | None,
+        environments: TensorLike | None,
+        finals: Nest,
+    ) -> Effect:
         self.refuse_fork()
-        environments, rows = self.environments.check(environments)
-        fields = self._options.fields
-        leaves = fields.check(items, [rows])
+        named, rows = self.environments.check(environments)
+        leaves = self._options.fields.check(items, [rows])
+        errors = None
         if priorities is not None:
-            priorities = checks.reals("priorities", priorities)
-            like = tf.zeros([rows]) if environments is None else environments
-            priorities = checks.one_for_each("priorities", priorities, "environments", like)
+            like = tf.zeros([rows]) if named is None else named
+            errors = checks.reals("priorities", priorities)
+            errors = checks.one_for_each("priorities", errors, "environments", like)
         finals = self.finals.check(finals, leaves, [rows])
-        # Of several shards, none may add before all have checked.
-        if finals is not None or (self._checks_constraint() and self._placement.local_shards > 1):
-            step = ops.map_leaves(lambda x: x[:, None], [leaves, priorities, finals])
-            return self.add_rows(step[0], environments, step[1], finals=step[2])
-        split = {"inputs": fields.packer.pack(leaves, 1), "priorities": priorities}
-        if environments is None and not self._violation_message and tf.executing_eagerly():
-            self._placement.run_each(Shard.add, split)  # All has been checked.
+
+        # Of several shards, none may add before all have checked. `_add_rows` sees to that.
+        checks_first = self._checks_constraint() and self._placement.local_shards > 1
+        if finals is not None or checks_first:
+            leaves, errors, finals = ops.map_leaves(lambda x: x[:, None], [leaves, errors, finals])
+            return self._add_rows(leaves, named, errors, finals=finals)
+
+        inputs = self._options.fields.packer.pack(leaves, 1)
+        by_row = {"inputs": inputs, "priorities": errors}
+        if named is None and not self._has_constraint and tf.executing_eagerly():
+            self._placement.run_each(Shard.add, by_row)  # Nothing is left to check.
             return ()
-        with self._require_rows(leaves, environments):
-            is_named = rows and environments is not None
-            padded = self._placement.sizes.padded_size(rows or 0) if is_named else None
-            environments, reorder = self.environments.arrange(environments, padded)
-            split = {**reorder(split), "environments": environments}
+        with self._require_rows(leaves, named):
+            padded = self._placement.sizes.padded_size(rows) if rows and named is not None else None
+            named, reorder = self.environments.arrange(named, padded)
+            by_row = {**reorder(by_row), "environments": named}
             if not self._checks_constraint():
-                return sessions.after(self._placement.run_each(Shard.add, split))
-            (added,) = self._placement.run_each(Shard.add, split, may_refuse=True)
+                return sessions.after(self._placement.run_each(Shard.add, by_row))
+            (added,) = self._placement.run_each(Shard.add, by_row, may_refuse=True)
             with checks.require(added, self._violation_message):
                 return sessions.after([added])
 
-    def add_sequence(self, items: Any, priorities: Any, environments: Any, finals: Any) -> Any:
+    def add_sequence(
+        self,
+        items: Nest,
+        priorities: TensorLike | None,
+        environments: TensorLike | None,
+        finals: Nest,
+    ) -> Effect:
         self.refuse_fork()
-        environments, rows = self.environments.check(environments)
+        named, rows = self.environments.check(environments)
         leaves = self._options.fields.check(items, [rows, None])
+        errors = None
         if priorities is not None:
-            priorities = checks.for_each_frame("priorities", priorities, leaves[0])
+            errors = checks.for_each_frame("priorities", priorities, leaves[0])
         finals = self.finals.check(finals, leaves, tf.TensorShape(leaves[0].shape)[:2].as_list())
-        return self.add_rows(leaves, environments, priorities, finals=finals)
+        return self._add_rows(leaves, named, errors, finals=finals)
 
-    def add_rows(
+    def _add_rows(
         self,
         leaves: Sequence[Leaf],
         environments: tf.Tensor | None,
@@ -109,13 +148,14 @@ class Adder:
         finals: list[Leaf] | None = None,
         known_flags: np.ndarray | None = None,
         steps: np.ndarray | None = None,
-    ) -> Any:
+    ) -> Effect:
         """Adds flat fields that have been checked. All but `steps` are `[rows, length, ...]`.
 
         With `finals`, the flat final observations, boundary frames are inserted. `known_flags` are
         those that the fields do not show. `steps` says how many frames of each row to add.
         """
-        packer, leaves = self._options.fields.packer, list(leaves)
+        packer = self._options.fields.packer
+        leaves = list(leaves)
         if not tf.executing_eagerly():
             leaves = packer.to_tensors(leaves)
             finals = finals and self.finals.fields.packer.to_tensors(finals)
@@ -125,93 +165,94 @@ class Adder:
             padded, least_length = self.environments.padded_shape(environments, length)
             environments, reorder = self.environments.arrange(environments, padded)
 
-            def read_block(start: int | tf.Tensor, length: int) -> Arguments:
+            def read_block(start: Size, length: int) -> Block:
                 cut = functools.partial(_steps_of, start=start, length=length)
-                block: Arguments = {"priorities": {}, "known_flags": None}
-                block["inputs"] = packer.pack(list(map(cut, leaves)), 2)
+                block = Block(packer.pack(list(map(cut, leaves)), 2), priorities={})
                 if priorities is not None:
-                    block["priorities"] = {0: checks.reals("priorities", cut(priorities))}
+                    block.priorities[OWN_SAMPLER] = checks.reals("priorities", cut(priorities))
                 if known_flags is not None:
-                    block["known_flags"] = tf.constant(cut(known_flags))
+                    block = block._replace(known_flags=tf.constant(cut(known_flags)))
                 if finals is not None:
-                    block["finals"] = self.finals.fields.packer.to_tensors(list(map(cut, finals)))
+                    tensors = self.finals.fields.packer.to_tensors(list(map(cut, finals)))
+                    block = block._replace(finals=tensors)
                 return reorder(block)
 
             rows = self.environments.count if environments is None else int(environments.shape[0])
-            counts: Any = length if steps is None else steps
+            counts = length if steps is None else steps
             if steps is not None and environments is not None:
                 counts = reorder(tf.constant(steps)).numpy()
             sequences = Sequences(rows, counts, read_block, environments, least_length)
             return sessions.after(self.add_blocks(sequences))
 
     def add_chunk(
-        self, environments: Any, steps: np.ndarray, leaves: list[Any], flags: Any, priorities: Any
+        self,
+        environments: tf.Tensor | None,
+        steps: np.ndarray,
+        leaves: list[np.ndarray],
+        flags: np.ndarray,
+        priorities: np.ndarray | None,
     ) -> None:
-        """Like `add_rows`, for what a `Chunk` holds. Where it can, it passes one tensor."""
-        count, length = len(self._options.fields.specs), sizes.round_up(max(steps.tolist()), 1)
-        has_finals = leaves[count:] and self.finals.ends(leaves, flags.shape).any()
-        fits = length <= flags.shape[1] and len(flags) * length <= self._frames_in_block
-        if has_finals or not fits or type(self._placement) is not Placement:
-            more: Any = {"finals": leaves[count:] if has_finals else None, "known_flags": flags}
-            self.add_rows(leaves[:count], environments, priorities, steps=steps, **more)
+        """Adds what a sender's `Chunk` holds. Where it can, it passes the frames as one tensor."""
+        num_fields = len(self._options.fields.specs)
+        fields = leaves[:num_fields]
+        finals = leaves[num_fields:]
+        has_finals = bool(finals) and self._options.ends(fields, flags.shape).any()
+        rows, room = flags.shape
+        length = sizes.round_up_to_power(max(steps.tolist()), 2)
+        is_one_block = length <= room and rows * length <= self._frames_in_block
+        if has_finals or not is_one_block or self._placement.has_replicas:
+            used_finals = finals if has_finals else None
+            self._add_rows(fields, environments, priorities, used_finals, flags, steps)
             return
-        leaves = [*leaves[:count], flags + (steps[:, None] << FLAG_BITS)]
-        leaves = leaves if flags.shape[1] == length else [x[:, :length] for x in leaves]
-        errors = None if priorities is None else checks.reals("priorities", priorities[:, :length])
-        reuses = self._placement.owner.variables.tuning.on_cpu and leaves[-1].size <= _SMALL_FRAMES
-        reuses = reuses and tf.config.experimental.get_synchronous_execution()
-        added = self._placement.run(
-            Shard.add_block,
-            inputs=self._packer.pack(leaves, 2, self._memory(leaves[-1].shape) if reuses else None),
-            priorities={} if errors is None else {0: errors},
-            environments=environments,
-            may_refuse=bool(self._violation_message),
-        )
-        if added is not None and not added:
+
+        fields.append(pack_steps_and_flags(steps, flags))
+        if length < room:
+            fields = [field[:, :length] for field in fields]
+        inputs = self._block_packer.pack(fields, 2, self._reusable_memory(rows, length))
+        block = Block(inputs, priorities={}, environments=environments)
+        if priorities is not None:
+            block.priorities[OWN_SAMPLER] = checks.reals("priorities", priorities[:, :length])
+        added = self._placement.run(Shard.add_block, block=block, may_refuse=self._has_constraint)
+        if self._has_constraint and not added:
             raise tf.errors.InvalidArgumentError(None, None, self._violation_message)
 
     def max_block_length(self, rows: int) -> int:
-        """Returns the most steps of `rows` environments that one program adds."""
-        return 1 << max(self._frames_in_block // rows, 2 * _OVERLAP).bit_length() - 1
+        """Returns the most steps of `rows` environments that one program adds: a power of two."""
+        most = max(self._frames_in_block // rows, 2 * _OVERLAP)
+        return 1 << (most.bit_length() - 1)
 
-    def add_blocks(self, sequences: Sequences) -> Any:
+    def add_blocks(self, sequences: Sequences) -> tf.Tensor:
         """Adds all frames, and returns what a session must run.
 
         Outside XLA, it first raises if the storage would refuse any of them.
         """
-        total: Any = sequences.steps
-        if not isinstance(total, int):
-            total = checks.static(tf.reduce_max(total) if tf.is_tensor(total) else total.max())
-        length, shards = self._block_length(sequences, total), self._placement.local_shards
+        total = sequences.longest()
+        length = self._block_length(sequences, total)
+        shards = self._placement.local_shards
 
-        def block(start: int | tf.Tensor) -> Arguments:
-            if not tf.is_tensor(left := sequences.steps - start):
-                steps = tf.constant(np.full(sequences.rows, left, np.int32).clip(0, length))
-            else:
-                steps = tf.broadcast_to(tf.clip_by_value(left, 0, length), [sequences.rows])
-            rows = {"environments": sequences.environments, "steps": steps}
-            return sequences.read_block(start, length) | rows
-
-        def check(start: int | tf.Tensor, so_far: tf.Tensor) -> tf.Tensor:
+        def check(start: Size, so_far: tf.Tensor) -> tf.Tensor:
             overlap = tf.minimum(tf.convert_to_tensor(start), _OVERLAP)
-            answers = self._placement.run_each(Shard.can_add_block, block(start), overlap=overlap)
+            by_row = {"block": sequences.block(start, length)}
+            answers = self._placement.run_each(Shard.can_add_block, by_row, overlap=overlap)
             return so_far & tf.reduce_all(answers)
 
-        def add(start: int | tf.Tensor, defaults: tf.Tensor) -> tf.Tensor:
-            split = {**block(start), "default": defaults}
-            used = self._placement.run_each(Shard.add_block, split)
+        def add(start: Size, defaults: tf.Tensor) -> tf.Tensor:
+            by_row = {"block": sequences.block(start, length), "defaults": defaults}
+            used = self._placement.run_each(Shard.add_block_of_sequence, by_row)
             return used[0] if shards == 1 else tf.concat(used, 0)
 
-        stride = length if isinstance(total, int) and total <= length else length - _OVERLAP
         storable: contextlib.AbstractContextManager = contextlib.nullcontext()
         if self._checks_constraint():
+            is_one_block = isinstance(total, int) and total <= length
+            stride = length if is_one_block else length - _OVERLAP
             fits = loops.for_range(total, stride, check, tf.constant(True))
             storable = checks.require(fits, self._violation_message)
         with storable:
+            # Each block gets the default priorities of the one before. -1 asks for current ones.
             unset = np.full(shards * len(self._placement.owner.samplers), -1, np.float32)
             return loops.for_range(total, length, add, tf.constant(unset))
 
-    def end_episodes(self, environments: Any) -> Any:
+    def end_episodes(self, environments: TensorLike | None) -> Effect:
         with self.environments.as_mask(environments) as chosen:
             return sessions.after(self._placement.run_each(Shard.end_episodes, {"chosen": chosen}))
 
@@ -219,12 +260,15 @@ class Adder:
         """Whether the next frame by hand may be a reset step, in a buffer with one shard."""
         return self._placement.run(Shard.owes_reset)
 
-    def interrupt(self, environments: Any, owed_reset: tf.Tensor) -> Any:
+    def mark_copied(self, environments: tf.Tensor, owed_reset: tf.Tensor) -> Effect:
+        """Makes the next frames of the environments that a copy has filled come after a break."""
         with self.environments.as_mask(environments) as chosen:
-            done = self._placement.run(Shard.interrupt, owed_reset=owed_reset, copied=chosen)
+            done = self._placement.run(Shard.mark_restored, owed_reset=owed_reset, copied=chosen)
             return sessions.after([done])
 
-    def _require_rows(self, leaves: list[Leaf], environments: Any, axes: int = 1) -> Any:
+    def _require_rows(
+        self, leaves: list[Leaf], environments: tf.Tensor | None, axes: int = 1
+    ) -> contextlib.AbstractContextManager:
         """Requires distinct environments, and equal sizes where a graph does not know them yet."""
         passed = contextlib.ExitStack()
         passed.enter_context(self.environments.require_distinct(environments))
@@ -237,21 +281,28 @@ class Adder:
             passed.enter_context(checks.require(alike, message))
         return passed
 
+    def _reusable_memory(self, rows: int, length: int) -> Memory | None:
+        """Returns the memory of an earlier chunk of this shape, if no program can still read it."""
+        if rows * length > _SMALL_FRAMES or not self._placement.on_cpu:
+            return None
+        is_synchronous = tf.config.experimental.get_synchronous_execution()
+        return self._memory((rows, length)) if is_synchronous else None
+
     def _checks_constraint(self) -> bool:
         """Whether to refuse frames that violate the storage's constraint. XLA could not raise."""
-        return bool(self._violation_message) and not internals.under_xla()
+        return self._has_constraint and not internals.under_xla()
 
-    def _block_length(self, sequences: Sequences, total: Any) -> int:
+    def _block_length(self, sequences: Sequences, total: Size) -> int:
         """Returns the steps in a block. Powers of two keep the number of compilations small."""
         most = self.max_block_length(sequences.rows)
         if not isinstance(total, int):
             return min(_STEPS_IF_UNKNOWN, most)
         if internals.under_xla():
             return min(max(total, 1), most)
-        return min(max(sizes.round_up(total, 1), sequences.least_length), most)
+        return min(max(sizes.round_up_to_power(total, 2), sequences.least_length), most)
 
 
-def _steps_of(leaf: Leaf, start: int | tf.Tensor, length: int) -> Leaf:
+def _steps_of(leaf: Leaf, start: Size, length: int) -> Leaf:
     """Returns `leaf[:, start : start + length]`, padded to that length."""
     if isinstance(leaf, np.ndarray):
         part = leaf[:, start : start + length]

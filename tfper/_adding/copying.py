@@ -1,17 +1,20 @@
 """Adds the frames of one buffer to another, a block at a time."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tfper._adding.adder import Adder, Sequences
 from tfper._episodes import flags as f
-from tfper._inputs import Fields, Options, checks, packing
+from tfper._episodes import resets
+from tfper._inputs import Fields, Options, checks
+from tfper._shard.blocks import Block
 from tfper._shard.keys import export
 from tfper._shard.shard import Shard
 from tfper._state.placement import Placement
-from tfper._xla import Arguments, sessions
+from tfper._types import Effect, Size, TensorLike
+from tfper._xla import ops, sessions
 
 OVERWRITTEN = "The source lost frames while they were being copied. Pause its writers meanwhile."
 
@@ -23,7 +26,7 @@ class StoredFrames(NamedTuple):
     batch_size: int
     lengths: tf.Tensor
     """How many frames each environment holds, as int32."""
-    read_block: Callable[[Any, int], Arguments]
+    read_block: Callable[[Size, int], Block]
     """As in `Sequences`, with steps counted from each environment's oldest frame."""
     newest_flags: tf.Tensor | None = None
 
@@ -38,42 +41,56 @@ def frames_of(source: Placement[Shard], target: Options) -> StoredFrames:
     """
     options = source.owner.options
     has_finals = options.final_observations or target.final_observations
-    if has_finals and options.stream != target.stream:
+    if has_finals and options.stored_autoreset != target.stored_autoreset:
         raise ValueError(
             "Only one of source and this buffer stores each episode's last observation as a frame. "
             'Build both with final_observations=True or autoreset="next_step".'
         )
     ring = source.owner.ring(source.run(Shard.counters))
-    has_flag = options.follows_episodes and options.stream == target.stream
+    has_flag = options.follows_episodes and options.stored_autoreset == target.stored_autoreset
     kept = f.BREAK | (f.BOUNDARY if has_flag else 0)
 
-    theirs = {name: index for index, (name, _) in enumerate(options.samplers, 1)}
-    samplers = {0: 0} | {i: theirs[n] for i, (n, _) in enumerate(target.samplers, 1) if n in theirs}
+    samplers = _matching_samplers(options, target)
 
-    def read_block(start: Any, length: int) -> Arguments:
+    def read_block(start: Size, length: int) -> Block:
         offsets = tf.cast(start + tf.range(length), tf.int64)
         keys, ids = ring.from_oldest(offsets)
         block, live = source.run(export, keys=keys, kept=kept, samplers=samplers)
-        if target.stream == "next_step" and not has_flag:
-            block["known_flags"] |= f.bit(tf.equal(offsets, 0) & (ids > 0), f.BOUNDARY)
+        if target.stored_autoreset == "next_step" and not has_flag:
+            may_be_reset = resets.may_be_reset_step(ids, is_oldest=tf.equal(offsets, 0))
+            block = block._replace(known_flags=block.known_flags | f.bit(may_be_reset, f.BOUNDARY))
         with checks.require(tf.reduce_all(live | (offsets >= ring.lengths[:, None])), OVERWRITTEN):
-            block = tf.nest.map_structure(tf.identity, block)
-        return {"inputs": packing.unpacked(block.pop("values")), **block}
+            return ops.map_leaves(tf.identity, block)
 
     lengths = tf.cast(ring.lengths, tf.int32)
     newest = source.run(Shard.newest_flags) if options.follows_episodes else None
     return StoredFrames(options.fields, options.batch_size, lengths, read_block, newest)
 
 
-def copy(source: StoredFrames, adder: Adder, target: Options, environments: Any) -> Any:
+def _matching_samplers(source: Options, target: Options) -> dict[int, int]:
+    """Maps the index of each of the target's samplers to that of the source's with its name."""
+    in_source = {name: index for index, (name, _) in enumerate(source.samplers, 1)}
+    matches = {0: 0}
+    for index, (name, _) in enumerate(target.samplers, 1):
+        if name in in_source:
+            matches[index] = in_source[name]
+    return matches
+
+
+def copy(
+    source: StoredFrames, adder: Adder, target: Options, environments: TensorLike | None
+) -> Effect:
     """Adds all frames of `source` to `environments`, or to the same as its own, after a break."""
     adder.refuse_fork()
     environments, rows = adder.environments.check(environments)
 
-    def read_block(start: Any, length: int) -> Arguments:
+    def read_block(start: Size, length: int) -> Block:
         block = source.read_block(start, length)
         is_oldest = tf.tile(tf.equal(start + tf.range(length), 0)[None], [source.batch_size, 1])
-        return {**block, "known_flags": f.bit(is_oldest, f.BREAK) | block.get("known_flags", 0)}
+        flags = f.bit(is_oldest, f.BREAK)
+        if block.known_flags is not None:
+            flags |= block.known_flags
+        return block._replace(known_flags=flags)
 
     if source.fields != target.fields:
         raise ValueError(
@@ -99,7 +116,7 @@ def copy(source: StoredFrames, adder: Adder, target: Options, environments: Any)
     named = tf.range(source.batch_size) if environments is None else environments
     filled = tf.where(lengths > 0, named, -1)
     with tf.control_dependencies([done]):
-        effects = [adder.interrupt(filled, owed_reset)]
+        effects = [adder.mark_copied(filled, owed_reset)]
     if source.newest_flags is not None:
         has_ended = f.has(source.newest_flags, f.BREAK_AHEAD)
         with tf.control_dependencies([done]):

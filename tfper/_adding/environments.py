@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +9,7 @@ import tensorflow as tf
 from tfper._inputs import checks
 from tfper._shard.shard import Shard
 from tfper._state.placement import Placement
+from tfper._types import Nest, Size, TensorLike
 from tfper._writing import planner
 from tfper._xla import internals, ops, sizes
 
@@ -18,14 +18,15 @@ class Environments:
     """The environments of a buffer's local shards, numbered through all of those."""
 
     def __init__(self, placement: Placement[Shard]) -> None:
-        self._placement, self._options = placement, placement.owner.options
+        self._placement = placement
+        self._options = placement.owner.options
 
     @property
     def count(self) -> int:
         """The number of environments in all shards that a call from here acts on."""
         return self._options.batch_size * self._placement.local_shards
 
-    def check(self, environments: Any) -> tuple[tf.Tensor | None, int | None]:
+    def check(self, environments: TensorLike | None) -> tuple[tf.Tensor | None, int | None]:
         """Returns `environments` as an int64 vector, and the number of rows if that is known."""
         if environments is None:
             return None, self.count
@@ -34,11 +35,11 @@ class Environments:
                 "environments needs a buffer that was built with lockstep=False. This one takes "
                 "frames for all of its environments at once."
             )
-        environments = checks.integers("environments", environments)
-        if environments.shape.rank not in (1, None):
-            raise ValueError(f"environments has shape {environments.shape}, but must be a vector.")
-        environments = checks.vector(environments)
-        return environments, environments.shape.num_elements()
+        named = checks.integers("environments", environments)
+        if named.shape.rank not in (1, None):
+            raise ValueError(f"environments has shape {named.shape}, but must be a vector.")
+        named = checks.vector(named)
+        return named, named.shape.num_elements()
 
     def require_distinct(self, environments: tf.Tensor | None) -> contextlib.AbstractContextManager:
         count = self.count
@@ -67,7 +68,7 @@ class Environments:
         adds = self.read("adds")
         return adds.repeat(self._options.batch_size // adds.shape[1])[named]
 
-    def padded_shape(self, environments: tf.Tensor | None, steps: Any) -> tuple[int | None, int]:
+    def padded_shape(self, environments: tf.Tensor | None, steps: Size) -> tuple[int | None, int]:
         """Returns the rows and the steps to pad sequences to, if `environments` names their rows.
 
         Both numbers then vary from call to call. So after the first few shapes, both are rounded up
@@ -76,12 +77,16 @@ class Environments:
         rows = None if environments is None else environments.shape.num_elements()
         if not rows or internals.under_xla() or not isinstance(steps, int):
             return None, 1
-        if self._placement.sizes.has_program_for(rows, sizes.round_up(steps, 1)):
+        if self._placement.sizes.has_program_for(rows, sizes.round_up_to_power(steps, 2)):
             return None, 1
         most = max(rows, self.count)
-        return min(sizes.round_up(rows, 3), most), sizes.round_up(max(steps, 2), 3)
+        return min(sizes.round_up_to_power(rows, 8), most), sizes.round_up_to_power(
+            max(steps, 2), 8
+        )
 
-    def arrange(self, environments: Any, padded: int | None) -> tuple[Any, Callable[[Any], Any]]:
+    def arrange(
+        self, environments: tf.Tensor | None, padded: int | None
+    ) -> tuple[tf.Tensor | None, Callable[[Nest], Nest]]:
         """Returns the environments for the shards, and a function that reorders rows to match.
 
         A program needs a number of rows that is known and recurs, so rows for environment -1 are
@@ -89,7 +94,8 @@ class Environments:
         """
         if environments is None:
             return None, lambda rows: rows
-        size, count = environments.shape.num_elements(), self.count
+        size = environments.shape.num_elements()
+        count = self.count
         if not size or self._placement.local_shards > 1:  # A row for every environment.
             order = planner.first_rows(environments, count)
             own = tf.range(count, dtype=tf.int64) % self._options.batch_size
@@ -108,13 +114,14 @@ class Environments:
         return environments, lambda nest: ops.map_leaves(reorder, nest)
 
     @contextlib.contextmanager
-    def as_mask(self, environments: Any) -> Iterator[tf.Tensor]:
+    def as_mask(self, environments: TensorLike | None) -> Iterator[tf.Tensor]:
         """Yields whether each environment is named, where None names all. It requires the range."""
         count = self.count
         indices = np.arange(count) if environments is None else environments
         indices = checks.vector(checks.integers("environments", indices))
         if tf.executing_eagerly():  # NumPy takes a tenth of the time.
-            named, chosen = indices.numpy(), np.zeros(count + 1, bool)
+            named = indices.numpy()
+            chosen = np.zeros(count + 1, bool)
             with checks.require(((named >= -1) & (named < count)).all(), self._range_rule()):
                 chosen[named] = True
                 yield tf.constant(chosen[:-1])

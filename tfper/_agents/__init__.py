@@ -8,8 +8,10 @@ from tfper._xla import internals
 
 # Their own requirements would replace the user's TensorFlow, or fail to install.
 _PACKAGES = f'--no-deps tf-agents==0.19.0 "tf-keras=={internals.RELEASE}.*"'
-for _module in ["tf_agents"] if internals.COMES_WITH_KERAS_2 else ["tf_agents", "tf_keras"]:
-    _install.require(_module, f"{_PACKAGES}, and install tfper with its extra `agents`.")
+_CURE = f"{_PACKAGES}, and install tfper with its extra `agents`."
+_install.require("tf_agents", _CURE)
+if not internals.COMES_WITH_KERAS_2:
+    _install.require("tf_keras", _CURE)
 _install.require("tensorflow_probability", '".[agents]", in a clone of tfper.')
 # Left alone, this case fails deep inside TensorFlow Probability. Setting the variable here would
 # change the user's Keras.

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,13 +13,14 @@ from tf_agents.utils import nest_utils
 from tfper._agents.noise import NoiseByRow
 from tfper._agents.train_step import TrainStep
 from tfper._inputs import Fields, checks
-from tfper._inputs.packing import Memory, Packer
+from tfper._inputs.packing import Memory, PackedInputs, Packer
 from tfper._python.values import PythonValues
 from tfper._stages import devices, graphs
 from tfper._stages.joining import Leaves
 from tfper._stages.last_stage import LastStage
 from tfper._stages.seeding import RandomStream
 from tfper._stages.stage import UserStage
+from tfper._types import Nest, TensorLike
 from tfper._xla import Sizes, internals
 
 
@@ -59,7 +59,8 @@ class Act:
         self._policy = policy
         self._runner = train.runner if train else None
         self._jit_compile = self._runner.jit_compile if self._runner else "auto"
-        self._train_every, self._calls = train_every, itertools.count(1)
+        self._train_every = train_every
+        self._calls = itertools.count(1)
         self._last_training: Leaves | None = None
 
         self._fields = Fields(policy.time_step_spec.observation, "observation")
@@ -87,7 +88,7 @@ class Act:
             return None
         return self._runner.result_of(self._last_training)
 
-    def __call__(self, observations: Any, is_first: Any = None) -> Any:
+    def __call__(self, observations: Nest, is_first: TensorLike | None = None) -> Nest:
         leaves = list(map(_as_array, self._fields.leaves(observations), self._fields.specs))
         is_batch = leaves[0].ndim > self._rank
         if not is_batch:
@@ -106,13 +107,14 @@ class Act:
         return actions[0]
 
     def __str__(self) -> str:
+        traced = list(self._stages.values())
         try:
-            acting = str(next(iter(self._stages.values()), None) or self._stage_for_one_row())
+            acting = str(traced[0] if traced else self._stage_for_one_row())
         except ValueError:  # A policy with an epsilon for each environment needs them all.
             acting = "act: its kernels are chosen at the first call"
         return f"{self._runner}\n{acting}" if self._runner else acting
 
-    def _check_is_first(self, is_first: Any, rows: int) -> np.ndarray:
+    def _check_is_first(self, is_first: TensorLike | None, rows: int) -> np.ndarray:
         """Returns a bool for each row. The first call also makes the state."""
         flags = np.asarray(is_first)
         if flags.dtype != bool or flags.shape not in ((), (rows,)):
@@ -130,12 +132,16 @@ class Act:
         return np.broadcast_to(flags, [rows])
 
     def _run(self, leaves: list[np.ndarray]) -> list[tf.Tensor]:
-        """Trains if that is due, and returns the flat actions."""
+        """Trains if that is due, and returns the flat actions.
+
+        The stages take their inputs from `values`, and put their results into it. The observations
+        go in as the two parts of `PackedInputs`.
+        """
         rows = len(leaves[0])
         memory = self._memories.pop(rows, None)  # So that no two threads write into it.
         packed = self._packer.pack(leaves, 1, memory)
-        words = [] if packed["words"] is None else [packed["words"]]
-        values = {"words": words, "rest": packed["rest"], "state": self._state}
+        words = [] if packed.words is None else [packed.words]
+        values = {"words": words, "rest": packed.rest, "state": self._state}
         if rows not in self._stages:
             with graphs.LOCK:
                 self._stages[rows] = self._stages.get(rows) or self._trace(values)
@@ -146,9 +152,12 @@ class Act:
             self._stages[rows].run_alone(values)
         self._state = values["next state"]
 
-        # Another device would keep its first copy of the words.
-        if memory or (words and words[0].device == self._device):
-            self._memories[rows] = memory or self._packer.allocate((rows,))
+        # The next call can write into the same tensor, but only if the policy reads it in place.
+        # TensorFlow copies a tensor to another device once, and would then reuse that stale copy.
+        if memory is None and words and words[0].device == self._device:
+            memory = self._packer.allocate((rows,))
+        if memory is not None:
+            self._memories[rows] = memory
         return values["actions"]
 
     def _stage_for_one_row(self) -> LastStage:
@@ -157,7 +166,8 @@ class Act:
         return self._trace({"words": [], "rest": row, "state": state})
 
     def _trace(self, inputs: Leaves) -> LastStage:
-        takes, gives = ("words", "rest", "state"), ("actions", "next state")
+        takes = ("words", "rest", "state")
+        gives = ("actions", "next state")
         stage = UserStage("act", self._act, self._device, takes, gives, self._random)
         specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, inputs)
         return LastStage(stage, specs, self._jit_compile, PythonValues(self._device, self._parts))
@@ -166,7 +176,7 @@ class Act:
         self, words: list[tf.Tensor], rest: list[tf.Tensor], flat_state: list[tf.Tensor]
     ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
         """Returns the flat actions, and the policy's next state."""
-        leaves = self._packer.unpack({"words": words[0] if words else None, "rest": list(rest)})
+        leaves = self._packer.unpack(PackedInputs(words[0] if words else None, list(rest)))
         rewards = tf.zeros(leaves[0].shape[:1])
         count = len(self._fields.specs)
         observations = self._fields.unflatten(leaves[:count])
@@ -183,7 +193,7 @@ class Act:
         return tf.nest.flatten(action), tf.nest.flatten(state)
 
 
-def _as_array(leaf: Any, spec: tf.TensorSpec) -> np.ndarray:
+def _as_array(leaf: TensorLike, spec: tf.TensorSpec) -> np.ndarray:
     """An environment may give bools where the spec has the integers that `agent_specs` chose."""
     array = np.asarray(leaf)
     return array.astype(spec.dtype.as_numpy_dtype) if array.dtype.kind == "b" else array

@@ -1,7 +1,7 @@
 """`TFPrioritizedReplayBuffer`: `PrioritizedReplay` behind TF-Agents' `ReplayBuffer` interface."""
 
 import contextlib
-from typing import Any
+from typing import Any, Unpack
 
 import gin
 import tensorflow as tf
@@ -13,7 +13,10 @@ from tfper._agents import private
 from tfper._buffer.replay import PrioritizedReplay
 from tfper._inputs import checks, packing
 from tfper._inputs.fields import Fields, refuse_spaces
+from tfper._inputs.keywords import BufferOptions
 from tfper._sampling.draws import SampleInfo
+from tfper._shard.blocks import Block
+from tfper._types import Nest, Size, TensorLike
 
 _UNIFORM = tf_uniform_replay_buffer.TFUniformReplayBuffer
 
@@ -24,16 +27,16 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
 
     def __init__(
         self,
-        data_spec: Any,
+        data_spec: Nest,
         batch_size: int,
         max_length: int = 1000,
         scope: str = "TFPrioritizedReplayBuffer",
         device: str | None = None,
-        table_fn: Any = table.Table,
+        table_fn: type[table.Table] = table.Table,
         dataset_drop_remainder: bool = False,
         dataset_window_shift: int | None = None,
         stateful_dataset: bool = False,
-        **options: Any,
+        **options: Unpack[BufferOptions],
     ) -> None:
         """Takes `TFUniformReplayBuffer`'s arguments, then the options of `PrioritizedReplay`.
 
@@ -48,21 +51,25 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
             PrioritizedReplay.__init__(self, data_spec, batch_size, max_length, **options)
         capacity = tf.constant(self._options.capacity, tf.int64)
         replay_buffer.ReplayBuffer.__init__(self, data_spec, capacity, stateful_dataset)
-        self.scope, sharded = scope, tf.distribute.has_strategy()
+        self.scope = scope
+        sharded = tf.distribute.has_strategy()
         self.device = device or (None if sharded else self.variables()[0].device)
-        self._drop_remainder, self._window_shift = dataset_drop_remainder, dataset_window_shift
+        self._drop_remainder = dataset_drop_remainder
+        self._window_shift = dataset_window_shift
 
-    data_spec, capacity = replay_buffer.ReplayBuffer.data_spec, replay_buffer.ReplayBuffer.capacity
+    data_spec = replay_buffer.ReplayBuffer.data_spec
+    capacity = replay_buffer.ReplayBuffer.capacity
     table_fn = table.Table
 
-    def variables(self) -> list[tf.Variable]:  # A method, as in the uniform buffer.
+    def variables(self) -> list[tf.Variable]:  # type: ignore[override]
+        """Returns those that hold the buffer. It is a method, as in the uniform buffer."""
         return list(super().variables)
 
     def as_dataset(
         self,
-        sample_batch_size: Any = None,
+        sample_batch_size: TensorLike | None = None,
         num_steps: int | None = None,
-        num_parallel_calls: Any = None,
+        num_parallel_calls: int | None = None,
         single_deterministic_pass: bool = False,
         *,
         sequence_preprocess_fn: None = None,
@@ -79,29 +86,33 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
             return self._single_pass(sample_batch_size, num_steps, num_parallel_calls)
         return self._dataset(sample_batch_size, num_steps, num_parallel_calls)
 
-    def _frames_to_copy(self, source: Any) -> copying.StoredFrames:
+    def _frames_to_copy(self, source: object) -> copying.StoredFrames:
         if not isinstance(source, _UNIFORM):
             return super()._frames_to_copy(source)
         # Its public methods would read all frames at once.
         count, length, last_id, read_rows = private.uniform_contents(source)
         adds = last_id + 1
-        oldest, rows = tf.maximum(adds - length, 0), tf.range(count, dtype=tf.int64)[:, None]
+        oldest = tf.maximum(adds - length, 0)
+        rows = tf.range(count, dtype=tf.int64)[:, None]
 
-        def read_block(start: Any, steps: int) -> dict[str, Any]:
+        def read_block(start: Size, steps: int) -> Block:
             ids = oldest + tf.cast(start + tf.range(steps), tf.int64)
-            items = read_rows(rows * length + ids % length)
-            with tf.control_dependencies(values := tf.nest.flatten(items)):
+            values = tf.nest.flatten(read_rows(rows * length + ids % length))
+            with tf.control_dependencies(values):
                 intact = last_id - length < ids[0]
             with checks.require(intact, copying.OVERWRITTEN):
                 inputs = packing.unpacked(list(map(tf.identity, values)))
-            return {"inputs": inputs, "priorities": {}}
+            return Block(inputs, priorities={})
 
         lengths = tf.fill([count], tf.cast(adds - oldest, tf.int32))
         return copying.StoredFrames(Fields(source.data_spec), count, lengths, read_block)
 
     def _get_next(
-        self, sample_batch_size: Any = None, num_steps: int | None = None, time_stacked: bool = True
-    ) -> tuple[Any, SampleInfo]:
+        self,
+        sample_batch_size: TensorLike | None = None,
+        num_steps: int | None = None,
+        time_stacked: bool = True,
+    ) -> tuple[Nest, SampleInfo]:
         items, info = self.sample(sample_batch_size, num_steps)
         if time_stacked or info.ids.shape.rank == info.keys.shape.rank:
             return items, info
@@ -110,10 +121,15 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
         steps = tuple(tf.nest.pack_sequence_as(items, step) for step in zip(*fields, strict=True))
         return steps, info._replace(ids=tuple(tf.unstack(info.ids, axis=axis)))
 
-    def _gather_all(self) -> Any:
+    def _gather_all(self) -> Nest:
         return self._all_frames("gather_all")
 
-    def _single_pass(self, sample_batch_size: Any, num_steps: Any, num_parallel_calls: Any) -> Any:
+    def _single_pass(
+        self,
+        sample_batch_size: TensorLike | None,
+        num_steps: int | None,
+        num_parallel_calls: int | None,
+    ) -> tf.data.Dataset:
         self._refuse_dropping_all("sample_batch_size", sample_batch_size, "batch_size")
         self._refuse_dropping_all("num_steps", num_steps, "max_length")
         batched = sample_batch_size is not None
@@ -129,7 +145,8 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
             frames = tf.data.Dataset.from_tensor_slices(swap_time(rows))
             if num_steps is None:
                 return frames
-            windows, drops = frames.window(num_steps, self._window_shift), self._drop_remainder
+            windows = frames.window(num_steps, self._window_shift)
+            drops = self._drop_remainder
             return windows.flat_map(lambda x: x.batch(num_steps, batched or drops)).map(swap_time)
 
         def read(frames: tf.Tensor) -> tuple[tuple[Any, SampleInfo], tf.Tensor]:
@@ -144,8 +161,9 @@ class TFPrioritizedReplayBuffer(PrioritizedReplay, replay_buffer.ReplayBuffer):
         dataset = dataset.map(read, num_parallel_calls)
         return dataset.filter(lambda _, live: live).map(lambda element, _: element)
 
-    def _refuse_dropping_all(self, name: str, value: Any, limit_name: str) -> None:
-        value, limit = checks.static(value), getattr(self, limit_name)
+    def _refuse_dropping_all(self, name: str, value: TensorLike | None, limit_name: str) -> None:
+        value = checks.static(value)
+        limit = getattr(self, limit_name)
         if self._drop_remainder and isinstance(value, int) and value > limit:
             raise ValueError(
                 f"{name} ({value}) is above {limit_name} ({limit}), so with dataset_drop_remainder "

@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypedDict, Unpack
 
 import gin
 import tensorflow as tf
@@ -17,6 +17,24 @@ from tfper._buffer import methods
 from tfper._buffer.methods import SamplerMethods
 from tfper._stages import runner
 from tfper._stages.stage import JitCompile
+from tfper._types import Nest
+
+
+class LearnerKeywords(TypedDict, total=False):
+    """The keywords of TF-Agents' `Learner` that `PrioritizedLearner` passes on."""
+
+    triggers: list[Callable[[int], object]] | None
+    checkpoint_interval: int
+    summary_interval: int
+    max_checkpoints_to_keep: int
+    use_kwargs_in_agent_train: bool
+    strategy: tf.distribute.Strategy | None
+    run_optimizer_variable_init: bool
+    use_reverb_v2: bool
+    direct_sampling: bool
+    experience_dataset_options: tf.distribute.InputOptions | None
+    strategy_run_options: tf.distribute.RunOptions | None
+    summary_root_dir: str | None
 
 
 @gin.configurable
@@ -41,7 +59,7 @@ class PrioritizedLearner(learner.Learner):
         transform: batches.Transform | None = None,
         jit_compile: JitCompile | None = None,
         checkpoint_buffer: bool = True,
-        **learner_arguments: Any,
+        **learner_arguments: Unpack[LearnerKeywords],
     ) -> None:
         """Takes the arguments of `make_train_step`, and by keyword the others of `Learner`.
 
@@ -98,7 +116,9 @@ class PrioritizedLearner(learner.Learner):
             return self.strategy.run(self._train_replica, options=private.run_options(self))
 
     def loss(
-        self, experience_and_sample_info: Any = None, reduce_op: Any = tf.distribute.ReduceOp.SUM
+        self,
+        experience_and_sample_info: tuple[Nest, object] | None = None,
+        reduce_op: tf.distribute.ReduceOp = tf.distribute.ReduceOp.SUM,
     ) -> tf_agent.LossInfo:
         """Returns the agent's loss on the given batch, or the weighted loss on a new one.
 
@@ -108,7 +128,7 @@ class PrioritizedLearner(learner.Learner):
         given = None if experience_and_sample_info is None else experience_and_sample_info[0]
         losses = self._loss_on_replicas(given)
 
-        def reduce(values: Any) -> tf.Tensor:
+        def reduce(values: tf.Tensor | tf.distribute.DistributedValues) -> tf.Tensor:
             rank = self.strategy.experimental_local_results(values)[0].shape.rank
             return self.strategy.reduce(reduce_op, values, axis=tuple(range(rank)) or None)
 
@@ -124,7 +144,7 @@ class PrioritizedLearner(learner.Learner):
         for index, buffer in enumerate(buffers):
             checkpoint = tf.train.Checkpoint(buffer=buffer)
             manager = tf.train.CheckpointManager(checkpoint, os.path.join(folder, str(index)), 1)
-            if not buffer._sink.count_resets():
+            if not methods.core_of(buffer).sink.count_clears():
                 manager.restore_or_initialize()
             save = functools.partial(manager.save, self.train_step)
             start = self.train_step.numpy()
@@ -135,10 +155,10 @@ class PrioritizedLearner(learner.Learner):
             return self._step()
 
     @tf.function(autograph=False)
-    def _loss_on_replicas(self, experience: Any) -> tf_agent.LossInfo:
+    def _loss_on_replicas(self, experience: Nest) -> tf_agent.LossInfo:
         return self.strategy.run(self._loss_of_replica, [experience])
 
-    def _loss_of_replica(self, experience: Any) -> tf_agent.LossInfo:
+    def _loss_of_replica(self, experience: Nest) -> tf_agent.LossInfo:
         weights = None
         with self._step.python.tracing(), runner.without_summaries_under_xla():
             if experience is None:

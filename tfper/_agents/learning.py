@@ -15,8 +15,9 @@ from tfper._agents.trainers.trainer import Result, Trainer
 from tfper._inputs import checks
 from tfper._math.weights import sequence_priority
 from tfper._python import schedules
+from tfper._types import Nest
 
-ErrorFn = Callable[[Any, LossInfo], tf.Tensor] | Literal["parent"]
+ErrorFn = Callable[[Nest, LossInfo], tf.Tensor] | Literal["parent"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,22 +54,22 @@ class Learning:
             if tf.is_tensor(value) and value.shape.rank == 0:
                 tf.summary.scalar(f"Losses/{name}", value, step=step)
 
-    def _train(self, experience: Any, weights: tf.Tensor) -> Result:
+    def _train(self, experience: Nest, weights: tf.Tensor) -> Result:
         """A `train` that the user has made a `tf.function` must not fall back to eager speed."""
         if tf.executing_eagerly() and self.trainer.wants_graph:
             return self._train_in_graph(experience, weights)
         return self.trainer.train(experience, weights)
 
     @functools.cached_property
-    def _train_in_graph(self) -> Callable[[Any, tf.Tensor], Result]:
-        def train(experience: Any, weights: tf.Tensor) -> Result:
+    def _train_in_graph(self) -> Callable[[Nest, tf.Tensor], Result]:
+        def train(experience: Nest, weights: tf.Tensor) -> Result:
             with schedules.intercepting([self.trainer.agent, *self.trainer.optimizers]):
                 return self.trainer.train(experience, weights)
 
         return tf.function(train, autograph=False)
 
 
-def _per_window(errors: tf.Tensor, experience: Any) -> tf.Tensor:
+def _per_window(errors: tf.Tensor, experience: Nest) -> tf.Tensor:
     """Reduces a recurrent agent's errors to one per window, leaving out boundary frames."""
     if errors.shape.rank == 1:
         return errors

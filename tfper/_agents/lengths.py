@@ -1,7 +1,6 @@
 """Decides how many frames a row of an agent's batch spans. It raises where that cannot work."""
 
 import dataclasses
-from typing import Any
 
 from tf_agents.agents.tf_agent import TFAgent
 
@@ -13,9 +12,9 @@ from tfper._inputs import Options, checks
 class Lengths:
     """The arguments of `make_train_step` that count steps, as the user has given them."""
 
-    num_steps: Any = None
-    n_step: Any = None
-    burn_in: Any = 0
+    num_steps: int | None = None
+    n_step: int | None = None
+    burn_in: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +82,7 @@ def _length_for(n_step: int, agent: TFAgent, options: Options) -> int | None:
 
 
 def _window_length(
-    num_steps: Any, needed: int | None, agent: TFAgent, options: Options
+    num_steps: int | None, needed: int | None, agent: TFAgent, options: Options
 ) -> int | None:
     """`needed` is None if the agent takes windows of any length."""
     stores_transitions = needed is not None and experiences.is_transition(options.fields.spec())
@@ -110,7 +109,7 @@ def _window_length(
     return None if stores_transitions else num_steps
 
 
-def _check_burn_in(burn_in: Any, num_steps: int | None, agent: TFAgent, options: Options) -> int:
+def _check_burn_in(burn_in: int, num_steps: int | None, agent: TFAgent, options: Options) -> int:
     burn_in = checks.int_from(0, "burn_in", burn_in)
     if not burn_in:
         return 0

@@ -2,52 +2,43 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 from tf_agents.agents.dqn import dqn_agent
+from tf_agents.agents.tf_agent import TFAgent
 from tf_agents.trajectories import Trajectory, time_step
 
 from tfper._agents import experiences, trainers
+from tfper._types import Nest
 from tfper._xla import ops
 
-Masker = Callable[[Any, tf.Tensor], tuple[Any, tf.Tensor | float]]
+Masker = Callable[[Nest, tf.Tensor], tuple[Nest, tf.Tensor | float]]
 """Maps (experience, ids) to the experience to train on, and a factor of 0 or 1 for each row."""
 
 
-def masker(agent: Any, windows: str | None) -> Masker:
+def masker(agent: TFAgent, windows: str | None) -> Masker:
     """Returns the masker that an agent needs under a value of `windows`."""
-    length, is_padded = agent.train_sequence_length, windows == "padded"
-    is_recurrent_dqn = length is None and isinstance(agent, dqn_agent.DqnAgent)
-    if is_padded and not (length == 2 or is_recurrent_dqn):
+    is_recurrent = agent.train_sequence_length is None
+    has_one_step = agent.train_sequence_length == 2
+    is_recurrent_dqn = is_recurrent and isinstance(agent, dqn_agent.DqnAgent)
+    if windows == "padded" and not (has_one_step or is_recurrent_dqn):
         raise ValueError(
             f'This {type(agent).__name__} cannot leave the padding of windows="padded" out of its '
             'loss. Only a recurrent DQN and one-step agents can. Use "n_step" for an n-step agent, '
             'and "in_episode" for a recurrent one.'
         )
 
-    def mask(experience: Any, ids: tf.Tensor) -> tuple[Any, tf.Tensor | float]:
+    def mask(experience: Nest, ids: tf.Tensor) -> tuple[Nest, tf.Tensor | float]:
         if experiences.is_transition(experience):
             return _hide_final_observations(experience), 1.0
-        # DQN gives no loss and no error to a step from a `LAST` frame.
-        kept, step_type, last = 1.0, experience.step_type, time_step.StepType.LAST
-        is_terminal = experience.is_last() & tf.equal(experience.discount, 0)
-        if is_padded:  # A step needs its next observation, unless it is a terminal.
-            usable = (ids[:, 1:] >= 0) | is_terminal[:, :-1]
-            if length == 2:
-                kept = tf.cast(usable[:, 0], tf.float32)
-            else:
-                step_type = tf.where(tf.concat([usable, ids[:, -1:] >= 0], 1), step_type, last)
-        if not trainers.is_supported(agent):
+        kept = 1.0
+        if windows == "padded" and has_one_step:
+            kept = tf.cast(_usable_steps(experience, ids)[:, 0], tf.float32)
+        if not trainers.is_supported(agent):  # tfper cannot know what its loss makes of a change.
             return experience, kept
-        if length is not None:
-            hidden = _after_first(tf.equal(experience.discount, 0))
-        elif windows == "n_step":  # What follows a terminal is unchecked, and may hold breaks.
-            hidden = _after_first(is_terminal)
-            step_type = tf.where(hidden, last, step_type)
-        else:
-            hidden = tf.pad(is_terminal[:, :-1], [[0, 0], [1, 0]])
-        return _hide_frames(experience, hidden)._replace(step_type=step_type), kept
+        if not is_recurrent:
+            return _hide_frames(experience, _after_first(tf.equal(experience.discount, 0))), kept
+        return _mask_sequences(experience, ids, windows), kept
 
     return mask
 
@@ -63,8 +54,31 @@ def without_burn_in(windows: Trajectory, burn_in: int, starts_episode: tf.Tensor
     return windows._replace(step_type=step_type)
 
 
-def _hide_final_observations(transition: Any) -> Any:
-    """A discount of 0 does not cancel a NaN, so the next observation becomes the first one."""
+def _is_terminal(windows: Trajectory) -> tf.Tensor:
+    return windows.is_last() & tf.equal(windows.discount, 0)
+
+
+def _usable_steps(windows: Trajectory, ids: tf.Tensor) -> tf.Tensor:
+    """Whether each of `[B, T-1]` steps is a terminal, or has a next frame. Padding has id -1."""
+    return (ids[:, 1:] >= 0) | _is_terminal(windows)[:, :-1]
+
+
+def _mask_sequences(windows: Trajectory, ids: tf.Tensor, rule: str | None) -> Trajectory:
+    """Masks a recurrent agent's windows. A step from a `LAST` frame gets no loss and no error."""
+    step_type = windows.step_type
+    if rule == "padded":
+        is_kept = tf.concat([_usable_steps(windows, ids), ids[:, -1:] >= 0], 1)
+        step_type = tf.where(is_kept, step_type, time_step.StepType.LAST)
+    if rule == "n_step":  # What follows a terminal is unchecked, and may hold breaks.
+        hidden = _after_first(_is_terminal(windows))
+        step_type = tf.where(hidden, time_step.StepType.LAST, step_type)
+    else:  # Only the observation right after a terminal is hidden.
+        hidden = tf.pad(_is_terminal(windows)[:, :-1], [[0, 0], [1, 0]])
+    return _hide_frames(windows, hidden)._replace(step_type=step_type)
+
+
+def _hide_final_observations(transition: Nest) -> Nest:
+    """Repeats the current observation after a terminal. A discount of 0 would not cancel a NaN."""
     now, _, then = experiences.as_transition(transition)
     ends = tf.equal(then.discount, 0)
     if ends.shape.rank > 1:  # A recurrent network reads on past a mere discount of 0.
@@ -74,10 +88,11 @@ def _hide_final_observations(transition: Any) -> Any:
     return transition._replace(next_time_step=then._replace(observation=observation))
 
 
-def _hide_frames(windows: Any, hidden: tf.Tensor) -> Any:
-    """Gives the `[B, T]` hidden frames the numbers of their window's first, which is learnt anyway.
+def _hide_frames(windows: Trajectory, hidden: tf.Tensor) -> Trajectory:
+    """Replaces the `[B, T]` hidden frames, which may hold NaN, by their window's first frame.
 
-    If that is a boundary frame, it may follow a terminal too, and loses what is not finite.
+    That frame reaches the loss in any case. But if it is a boundary frame, it may follow a terminal
+    and hold NaN itself. So there, values that are not finite become 0.
     """
     is_first_boundary = windows.is_boundary() & (tf.range(tf.shape(hidden)[1]) < 1)
 

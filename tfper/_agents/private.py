@@ -10,7 +10,14 @@ import tensorflow as tf
 from tf_agents.agents import data_converter
 from tf_agents.agents.tf_agent import TFAgent
 from tf_agents.networks.network import Network
+from tf_agents.policies.gaussian_policy import GaussianPolicy
+from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuffer
+from tf_agents.train.interval_trigger import IntervalTrigger
+from tf_agents.train.learner import Learner
 from tf_agents.trajectories import TimeStep, Transition
+from tf_agents.utils.common import OUProcess
+
+from tfper._types import Nest, TensorLike
 
 is_transition_like = data_converter._is_transition_like
 as_named_transition = data_converter._as_tfa_transition
@@ -32,16 +39,16 @@ def uses_bound_functions(agent: TFAgent) -> bool:
     return agent._enable_functions
 
 
-def gamma(agent: TFAgent) -> Any:
+def gamma(agent: TFAgent) -> TensorLike | None:
     """Returns None for an agent that has none."""
     return getattr(agent, "_gamma", None)
 
 
-def reward_scale(agent: TFAgent) -> Any:
+def reward_scale(agent: TFAgent) -> TensorLike:
     return agent._reward_scale_factor
 
 
-def as_transition(agent: TFAgent, experience: Any) -> Transition:
+def as_transition(agent: TFAgent, experience: Nest) -> Transition:
     return agent._as_transition(experience)
 
 
@@ -49,7 +56,7 @@ def q_network(agent: TFAgent) -> Network:
     return agent._q_network
 
 
-def network_input(agent: TFAgent, observation: Any) -> Any:
+def network_input(agent: TFAgent, observation: Nest) -> Nest:
     """Returns a DQN's observation without its action mask."""
     split = agent._observation_and_action_constraint_splitter
     return split(observation)[0] if split else observation
@@ -74,17 +81,17 @@ def critic_optimizer(agent: TFAgent) -> Any:
 # Policies
 
 
-def noise_distributions(gaussian_policy: Any) -> list[Any]:
+def noise_distributions(gaussian_policy: GaussianPolicy) -> list[Any]:
     return tf.nest.flatten(gaussian_policy._noise_distribution)
 
 
 class OuSettings(NamedTuple):
     state: tf.Variable
-    damping: Any
-    stddev: Any
+    damping: float
+    stddev: TensorLike
 
 
-def ou_settings(process: Any) -> OuSettings:
+def ou_settings(process: OUProcess) -> OuSettings:
     return OuSettings(process._x, process._damping, process._stddev)
 
 
@@ -95,12 +102,16 @@ class UniformContents(NamedTuple):
     batch_size: int
     max_length: int
     last_id: tf.Variable
-    read_rows: Callable[[tf.Tensor], Any]
+    read_rows: Callable[[tf.Tensor], Nest]
 
 
-def uniform_contents(buffer: Any) -> UniformContents:
-    sizes = int(buffer._batch_size), int(buffer._max_length)
-    return UniformContents(*sizes, buffer._last_id, buffer._data_table.read)
+def uniform_contents(buffer: TFUniformReplayBuffer) -> UniformContents:
+    return UniformContents(
+        batch_size=int(buffer._batch_size),
+        max_length=int(buffer._max_length),
+        last_id=buffer._last_id,
+        read_rows=buffer._data_table.read,
+    )
 
 
 UNIFORM_TABLE = "_data_table"
@@ -110,13 +121,13 @@ UNIFORM_TABLE = "_data_table"
 # The learner
 
 
-def go_without_dataset(learner: Any) -> None:
+def go_without_dataset(learner: Learner) -> None:
     learner._experience_iterator = None
 
 
-def run_options(learner: Any) -> tf.distribute.RunOptions | None:
+def run_options(learner: Learner) -> tf.distribute.RunOptions | None:
     return learner._strategy_run_options
 
 
-def interval_of(trigger: Any) -> int:
+def interval_of(trigger: IntervalTrigger) -> int:
     return trigger._interval

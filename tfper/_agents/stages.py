@@ -53,7 +53,7 @@ def build_step(
         others = [part.can_draw(None) for part in parts[1:]]
         return functools.reduce(tf.logical_and, others, parts[0].can_draw(min_frames))
 
-    sinks = [part.buffer._sink for part in parts]
+    sinks = [part.core.sink for part in parts]
     return Step(
         stages=[*draws, *transforms, learn, *write_backs],
         learn=learn,
@@ -61,7 +61,7 @@ def build_step(
         times=times,
         can_draw=can_draw,
         has_min_frames=min_frames is not None,
-        count_resets=lambda: sum([sink.count_resets() for sink in sinks]),
+        count_clears=lambda: sum([sink.count_clears() for sink in sinks]),
         counter=counter,
         summarize=learning.summarize,
         on_replicas=learning.on_replicas,
@@ -80,8 +80,9 @@ class _Source:
     """The stages of one buffer, and the names of their values."""
 
     def __init__(self, part: Batches, number: str) -> None:
-        self.part, self._number = part, number
-        self.device = part.buffer._placement.device
+        self.part = part
+        self._number = number
+        self.device = part.core.placement.device
         self.batch = f"batch{number}"
         self.errors = f"errors{number}"
         self.status = f"status of draw{number}"

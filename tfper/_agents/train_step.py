@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 from tf_agents.agents import tf_agent
@@ -12,13 +11,12 @@ from tfper._agents import batches, stages, trainers
 from tfper._agents.learning import ErrorFn, Learning
 from tfper._agents.lengths import Lengths
 from tfper._agents.trainers.trainer import Trainer
-from tfper._buffer.methods import SamplerMethods
+from tfper._buffer.methods import SamplerMethods, core_of
 from tfper._inputs import checks
 from tfper._stages import devices
 from tfper._stages.runner import PlainRunner, Runner
 from tfper._stages.stage import JitCompile
 from tfper._stages.step import Step
-from tfper._state.replicas import Replicas
 from tfper._xla import sessions
 
 _WITHOUT_BRANCHES = tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy
@@ -144,7 +142,8 @@ class TrainStep:
 def _trainer_for(agent: tf_agent.TFAgent, error_fn: ErrorFn | None) -> Trainer:
     trainer = trainers.class_for(agent)(agent, needs_errors=not callable(error_fn))
     if trainer.changed_methods and error_fn is None:
-        changed, parent = ", ".join(trainer.changed_methods), trainer.parent.__name__
+        changed = ", ".join(trainer.changed_methods)
+        parent = trainer.parent.__name__
         raise ValueError(
             f"{trainer.name} changes {changed} of {parent}, so it may ignore the weights. If its "
             f'loss applies them, pass error_fn="parent" for the errors of {parent}, or an error_fn '
@@ -168,7 +167,7 @@ def _is_on_replicas(agent: tf_agent.TFAgent, parts: list[batches.Batches]) -> bo
             "updates its actor in a branch, where replicas cannot exchange gradients. Build it "
             "without the strategy, or use SacAgent or DdpgAgent."
         )
-    return bool(strategies) or any(isinstance(x.buffer._placement, Replicas) for x in parts)
+    return bool(strategies) or any(x.core.placement.has_replicas for x in parts)
 
 
 def _check_step_counter(counter: tf.Variable) -> None:
@@ -184,14 +183,15 @@ def _check_step_counter(counter: tf.Variable) -> None:
         ) from None
 
 
-def _check_min_frames(min_frames: Any, buffer: SamplerMethods, on_replicas: bool) -> int:
+def _check_min_frames(min_frames: int, buffer: SamplerMethods, on_replicas: bool) -> int:
     if on_replicas:
         raise ValueError(
             "min_frames cannot be used with an agent or buffer that was built under a strategy. "
             "Leave it out, and call the step only once buffer.can_sample(min_frames=...) is true."
         )
     min_frames = checks.positive_int("min_frames", min_frames or 1)
-    if min_frames > (capacity := buffer._options.capacity):
+    capacity = core_of(buffer).options.capacity
+    if min_frames > capacity:
         raise ValueError(
             f"min_frames is {min_frames:,}, but the buffer holds at most {capacity:,} frames, so "
             "training would never start. Lower min_frames."

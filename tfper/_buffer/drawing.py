@@ -1,148 +1,185 @@
 """Checks the arguments of a draw, runs it on the shards, and says why if they find nothing."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tfper._inputs import Beta, Options, checks
+from tfper._buffer.core import Core
+from tfper._inputs import Fields, Options, checks
 from tfper._sampling import draws
-from tfper._sending.receiver import Receiver
-from tfper._shard.shard import Shard
+from tfper._sampling.draws import SampleInfo
+from tfper._shard.shard import Drawn, Shard
 from tfper._shard.transitions import Request, Transitions, draw_transitions, note_n_step
-from tfper._state.placement import Placement
+from tfper._types import FieldName, Nest, Size, TensorLike
 from tfper._xla import Arguments, Count, Program, internals, sessions
 
 
-class Drawing:
-    """What the methods that draw have in common."""
+class _Weighed(NamedTuple):
+    items: Nest
+    info: SampleInfo
+    cause: tf.Tensor
+    """The `Cause` to raise for. It is `()` while it travels in the `steps` of transitions."""
 
-    _placement: Placement[Shard]
-    _sink: Receiver
-    _options: Options
-    _beta: Beta
-    _index = 0
-    """The index of its sampler in `Shard.samplers`."""
 
-    def _check_transitions(
-        self, method: str, n_step: Any, gamma: Any, max_n_step: Any, reward: Any, names: Any
-    ) -> tuple[Arguments, int]:
-        """Returns the arguments for a program that gathers transitions, and the bytes of a row."""
-        self._placement.require_one_shard(method)
-        options, fields = self._options, self._options.fields
-        if options.windows != "transitions":
-            raise ValueError(
-                f'{method} needs a buffer or sampler built with windows="transitions", but this '
-                f"one has windows={options.windows!r}."
-            )
-        name, reward, chosen = reward, fields.index_of("reward", reward), fields.select(names)
-        if fields.specs[reward].dtype.is_complex:
-            raise TypeError(f"reward names the complex field {name!r}. Name a real one.")
-        is_double = fields.specs[reward].dtype == tf.float64
-        n_step, most = _check_n_step(n_step, max_n_step, options.max_length)
-        gamma = checks.fraction("gamma", gamma, tf.float64 if is_double else tf.float32)
-        next_fields = fields.without(self._sink.step_fields, chosen)
-        if not tf.executing_eagerly():
-            paths = fields.paths if next_fields is None else [fields.paths[i] for i in next_fields]
-            self._sink.traced_fields |= {path[0] for path in paths}
-        request = Request(most, reward, chosen, next_fields)
-        arguments = {"n_step": n_step, "gamma": gamma, "request": request}
-        return arguments, 2 * fields.bytes_of(chosen) + most * fields.bytes_of([reward]) + 32
+def draw(
+    core: Core, program: Program, arguments: Arguments, count: TensorLike | None, row_bytes: int
+) -> tuple[Nest, SampleInfo]:
+    """Runs a program like `Shard.sample` for `count` rows. Returns its items, and their info.
 
-    def _nested(self, batch: Transitions, n_step: Any) -> Transitions:
-        """Returns transitions whose frames are nested like the spec, and no longer flat lists."""
-        note_n_step(batch, n_step)
-        frame, next_frame = map(self._options.fields.unflatten, batch[:2])
-        return Transitions(frame, next_frame, *batch[2:])
+    Outside XLA, it raises if no shard finds anything to draw.
+    """
+    placement = core.placement
+    rows = None if count is None else checks.count("sample_batch_size", count)
+    under_xla = internals.under_xla()
+    has_one_shard = placement.num_shards == 1
+    # Each int32 result makes the host wait for an accelerator, so `steps` carries the cause.
+    host_waits = not (under_xla or placement.on_cpu)
+    cause_in_steps = host_waits and has_one_shard and program is draw_transitions
+    undivided = rows is None and core.options.normalize == "batch"
+    is_weighted = placement.owner.samplers[core.index].mass_rule.weighted
 
-    def _draw(self, program: Program, arguments: Arguments, count: Any, row_bytes: int) -> Any:
-        """Runs a program like `Shard.sample` for `count` rows. Returns its items, and their info.
+    def run(count: Count | None) -> _Weighed:
+        first = {"count": count, "count_masked": under_xla, "index": core.index, **arguments}
+        beta = core.beta.current() if is_weighted else 0.0
+        return placement.run_jointly(
+            program, first, _weigh, beta=beta, undivided=undivided, cause_in_steps=cause_in_steps
+        )
 
-        Outside XLA, it raises if no shard finds anything to draw.
-        """
-        placement, index, options, beta = self._placement, self._index, self._options, self._beta
-        num_steps = arguments.get("num_steps") or 1
-        count = None if count is None else checks.count("sample_batch_size", count)
-        under_xla, eager = internals.under_xla(), tf.executing_eagerly()
+    name = "sample_batch_size or num_steps" if "num_steps" in arguments else "sample_batch_size"
+    with checks.result_fits(name, 1 if rows is None else rows, row_bytes):
+        weighed = run(None) if rows is None else placement.sizes.call_with_count(run, rows)
+    if under_xla:  # It cannot raise, and the sampler has counted any masked rows.
+        return weighed.items, weighed.info
 
-        # Each int32 result makes the host wait for an accelerator, so `steps` carries the cause.
-        cause_in_steps = program is draw_transitions and placement.num_shards == 1
-        cause_in_steps &= not (under_xla or placement.owner.variables.tuning.on_cpu)
-        undivided = count is None and options.normalize == "batch"
-        weighing = {"undivided": undivided, "cause_in_steps": cause_in_steps}
+    items, info, cause = _with_cause_from_steps(weighed) if cause_in_steps else weighed
+    if tf.executing_eagerly() and has_one_shard and int(cause) == draws.Cause.NONE:
+        return items, info
+    with _require_rows(cause, arguments.get("num_steps") or 1, core.options):
+        effects = [tf.no_op()] if sessions.in_use() else []
+        if not has_one_shard:  # This shard's rows are masked if only others could draw.
+            effects = placement.run(Shard.count_masked_rows, keys=info.keys, index=core.index)
+    return sessions.after(effects, (items, info))
 
-        def run(rows: Count | None) -> Any:
-            first = {"count": rows, "count_masked": under_xla, "index": index, **arguments}
-            exponent = beta.current() if placement.owner.samplers[index].mass_rule.weighted else 0.0
-            return placement.run_jointly(program, first, _weigh, beta=exponent, **weighing)
 
-        name = "sample_batch_size" + " or num_steps" * ("num_steps" in arguments)
-        with checks.result_fits(name, 1 if count is None else count, row_bytes):
-            result = run(None) if count is None else placement.sizes.call_with_count(run, count)
-        items, info, cause = result
-        if under_xla:  # It cannot raise, and the sampler has counted any masked rows.
-            return items, info
-        if cause_in_steps:
-            with tf.device("CPU:0"):
-                items = items._replace(steps=tf.identity(items.steps))
-                cause = tf.maximum(-tf.reduce_min(items.steps), 0)
-        if eager and placement.num_shards == 1 and not int(cause):
-            return items, info
-
-        with tf.device("CPU:0"):  # So that the cause is the only value which the host waits for.
-            messages = [draws.explain(failure, num_steps, options) for failure in draws.Cause]
-            message = messages[int(cause)] if eager else tf.gather(messages, cause)
-            found = tf.equal(cause, draws.Cause.NONE)
-        with checks.require(found, message):
-            effects = [tf.no_op()] if sessions.in_use() else []
-            if placement.num_shards > 1:  # This shard's rows are masked if only others could draw.
-                effects = placement.run(Shard.count_masked_rows, keys=info.keys, index=index)
-        return sessions.after(effects, (items, info))
-
-    def _check_num_steps(self, num_steps: Any) -> int | None:
-        """Returns the window length of a draw, or None if its items are to have no time axis."""
-        fixed = self._options.num_steps
-        if num_steps is None:
-            num_steps = None if fixed == 1 else fixed
-        elif fixed not in (None, num_steps := checks.positive_int("num_steps", num_steps)):
+def check_num_steps(options: Options, num_steps: int | None) -> int | None:
+    """Returns the window length of a draw, or None if its items are to have no time axis."""
+    fixed = options.num_steps
+    if num_steps is None:
+        num_steps = None if fixed == 1 else fixed
+    else:
+        num_steps = checks.positive_int("num_steps", num_steps)
+        if fixed not in (None, num_steps):
             raise ValueError(
                 f"num_steps is {num_steps}, but the buffer was built with num_steps={fixed}. "
                 "Leave it out of either."
             )
-        if (num_steps or 1) > 1:
-            self._options.refuse_unread_episodes()
-        return num_steps
+    if (num_steps or 1) > 1:
+        options.refuse_unread_episodes()
+    return num_steps
 
 
-def _check_n_step(n_step: Any, max_n_step: Any, max_length: int) -> tuple[tf.Tensor | int, int]:
-    """Returns the number of steps, and the most that the program is to be compiled for."""
-    if not tf.is_tensor(n_step):
-        n_step = checks.positive_int("n_step", n_step)
-    if max_n_step is None:
-        if tf.is_tensor(n_step):
-            raise ValueError("An n_step that is a tensor or variable needs max_n_step. Pass that.")
-        return (most := min(n_step, max_length)), most
-    max_n_step = checks.positive_int("max_n_step", max_n_step)
-    if isinstance(n_step, int) and n_step > max_n_step:
-        raise ValueError(f"n_step is {n_step}, above max_n_step={max_n_step}. Raise max_n_step.")
-    n_step, most = checks.integers("n_step", n_step), min(max_n_step, max_length)
-    if not n_step.shape.is_compatible_with([]):
-        raise ValueError(f"n_step must be a scalar, not of shape {n_step.shape}.")
-    return tf.cast(tf.clip_by_value(tf.reshape(n_step, []), 1, most), tf.int32), most
+def check_request(
+    core: Core,
+    method: str,
+    n_step: TensorLike,
+    gamma: TensorLike,
+    max_n_step: int | None,
+    reward: FieldName,
+    names: Iterable[FieldName] | None,
+) -> Request:
+    """Checks the arguments of a `method` that returns transitions."""
+    core.placement.require_one_shard(method)
+    options = core.options
+    fields = options.fields
+    if options.windows != "transitions":
+        raise ValueError(
+            f'{method} needs a buffer or sampler built with windows="transitions", but this '
+            f"one has windows={options.windows!r}."
+        )
+    reward_index = fields.index_of("reward", reward)
+    chosen = fields.select(names)
+    reward_dtype = fields.specs[reward_index].dtype
+    if reward_dtype.is_complex:
+        raise TypeError(f"reward names the complex field {reward!r}. Name a real one.")
+    steps, most = _check_n_step(n_step, max_n_step, options.max_length)
+    gamma = checks.fraction(
+        "gamma", gamma, tf.float64 if reward_dtype == tf.float64 else tf.float32
+    )
+    next_fields = fields.without(core.sink.step_fields, chosen)
+    if not tf.executing_eagerly():
+        paths = fields.paths if next_fields is None else [fields.paths[i] for i in next_fields]
+        core.sink.traced_fields.update(path[0] for path in paths)
+    return Request(steps, gamma, most, reward_index, chosen, next_fields)
 
 
-def _weigh(drawn: Any, summaries: Any, beta: Any, undivided: bool, cause_in_steps: bool) -> Any:
-    """Returns a shard's items, their info, and the `Cause` of an error or NONE."""
-    values, draw = drawn
-    info, cause = draw.weigh(summaries, beta, undivided)
-    if cause_in_steps:
-        return values._replace(steps=values.steps - cause), info, None
-    return values, info, cause
+def transition_bytes(fields: Fields, request: Request) -> int:
+    """Returns the memory that one transition takes, with its rewards and its info."""
+    rewards = request.max_n_step * fields.bytes_of([request.reward])
+    return 2 * fields.bytes_of(request.fields) + rewards + 32
 
 
-def any_shard(_: tuple[()], summaries: tf.Tensor, least: Any) -> tf.Tensor:
+def nested(fields: Fields, batch: Transitions, n_step: TensorLike) -> Transitions:
+    """Returns transitions whose frames are nested like the spec, and no longer flat lists."""
+    note_n_step(batch, n_step)
+    frame = fields.unflatten(batch.frame)
+    next_frame = fields.unflatten(batch.next_frame)
+    return Transitions(frame, next_frame, batch.returns, batch.discounts, batch.steps)
+
+
+def any_shard(_: tuple[()], summaries: tf.Tensor, least: Size) -> tf.Tensor:
+    """Ends `can_sample`: whether any shard can draw, and all together hold `least` frames."""
     frames = tf.reduce_sum(tf.cast(summaries[:, 1:], tf.int64))
     return tf.reduce_any(summaries[:, 0] > 0) & (frames >= least)
 
 
 def among_shards(shares: tf.Tensor, summaries: tf.Tensor) -> tf.Tensor:
+    """Ends `probabilities`: divides one shard's shares by the number of shards that can draw."""
     return tf.math.divide_no_nan(shares, tf.reduce_sum(summaries))
+
+
+def _check_n_step(n_step: TensorLike, max_n_step: int | None, max_length: int) -> tuple[Size, int]:
+    """Returns the number of steps, and the most that the program is to be compiled for."""
+    known = None if tf.is_tensor(n_step) else checks.positive_int("n_step", n_step)
+    if max_n_step is None:
+        if known is None:
+            raise ValueError("An n_step that is a tensor or variable needs max_n_step. Pass that.")
+        most = min(known, max_length)
+        return most, most
+    max_n_step = checks.positive_int("max_n_step", max_n_step)
+    if known and known > max_n_step:
+        raise ValueError(f"n_step is {known}, above max_n_step={max_n_step}. Raise max_n_step.")
+    steps = checks.integers("n_step", known or n_step)
+    if not steps.shape.is_compatible_with([]):
+        raise ValueError(f"n_step must be a scalar, not of shape {steps.shape}.")
+    most = min(max_n_step, max_length)
+    return tf.cast(tf.clip_by_value(tf.reshape(steps, []), 1, most), tf.int32), most
+
+
+def _weigh(
+    drawn: Drawn, summaries: tf.Tensor, beta: TensorLike, undivided: bool, cause_in_steps: bool
+) -> _Weighed:
+    """Gives one shard's rows their info. `summaries` has a row for each shard."""
+    info, cause = drawn.draw.weigh(summaries, beta, undivided)
+    if cause_in_steps:  # If there is a cause, all steps are 0.
+        return _Weighed(drawn.items._replace(steps=drawn.items.steps - cause), info, ())
+    return _Weighed(drawn.items, info, cause)
+
+
+def _with_cause_from_steps(weighed: _Weighed) -> _Weighed:
+    with tf.device("CPU:0"):
+        steps = tf.identity(weighed.items.steps)
+        cause = tf.maximum(-tf.reduce_min(steps), 0)
+    return _Weighed(weighed.items._replace(steps=steps), weighed.info, cause)
+
+
+def _require_rows(
+    cause: tf.Tensor, num_steps: int, options: Options
+) -> contextlib.AbstractContextManager[None]:
+    """Raises, and explains the cause, unless some shard has found rows to draw."""
+    with tf.device("CPU:0"):  # So that the cause is the only value which the host waits for.
+        messages = [draws.explain(failure, num_steps, options) for failure in draws.Cause]
+        message = messages[int(cause)] if tf.executing_eagerly() else tf.gather(messages, cause)
+        found = tf.equal(cause, draws.Cause.NONE)
+    return checks.require(found, message)

@@ -1,23 +1,29 @@
 """The methods that a buffer and each of its other samplers have: draws and priorities."""
 
+import dataclasses
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from tfper._buffer import drawing
+from tfper._buffer.core import Core
 from tfper._inputs import Beta, checks
+from tfper._inputs.keywords import BetaLike
 from tfper._inputs.options import CHECKS, Options
 from tfper._sampling.draws import SampleInfo
 from tfper._shard import stats, transitions
-from tfper._shard.shard import Shard
-from tfper._writing import Ring
-from tfper._xla import Program, internals, ops, sessions, without_autograph
+from tfper._shard.shard import Exponents, Shard
+from tfper._types import Effect, FieldName, Nest, Size, TensorLike
+from tfper._xla import Program, sessions, without_autograph
 
 
 @without_autograph
-class SamplerMethods(drawing.Drawing):
+class SamplerMethods:
     """Draws from a buffer's frames, with one set of priorities and one random stream."""
+
+    _core: Core
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("alpha", "beta"):
@@ -31,32 +37,32 @@ class SamplerMethods(drawing.Drawing):
         super().__setattr__(name, value)
 
     @property
-    def alpha(self) -> Any:
+    def alpha(self) -> float | tf.Tensor:
         """The exponent of the priorities: a float, or in a graph a tensor. See `set_alpha`."""
-        return _readable(self._exponents()[0])
+        return _readable(self._exponents().alpha)
 
     @alpha.setter
-    def alpha(self, value: Any) -> None:
+    def alpha(self, value: TensorLike) -> None:
         _refuse_session("alpha", "Run the result of set_alpha.")
         self.set_alpha(value)
 
     @property
-    def beta(self) -> Any:
+    def beta(self) -> float | tf.Tensor:
         """The exponent of the weights: a float, or in a graph a tensor.
 
         An assigned number replaces the constructor's `beta`, also in functions already traced.
         Checkpoints hold that number. Assign the constructor's schedule to follow it again.
         """
-        assigned = self._exponents()[1]
-        return _readable(tf.where(assigned < 0, self._beta.current(), assigned))
+        assigned = self._exponents().assigned_beta
+        return _readable(tf.where(assigned < 0, self._core.beta.current(), assigned))
 
     @beta.setter
-    def beta(self, value: Any) -> None:
+    def beta(self, value: BetaLike) -> None:
         _refuse_session("beta", "Give the constructor a variable, and assign that.")
         if not (callable(value) or hasattr(value, "assign")):
             self._set_exponent("beta", Shard.set_beta, value)
-        elif self._beta.follows(value):
-            self._change(Shard.unset_beta, index=self._index)
+        elif self._core.beta.follows(value):
+            self._core.change(Shard.unset_beta, index=self._core.index)
         else:
             raise TypeError(
                 "beta can only be assigned a number, or the constructor's own schedule, since "
@@ -64,8 +70,12 @@ class SamplerMethods(drawing.Drawing):
             )
 
     def sample(
-        self, sample_batch_size: Any, num_steps: int | None = None, *, fields: Any = None
-    ) -> tuple[Any, SampleInfo]:
+        self,
+        sample_batch_size: TensorLike | None,
+        num_steps: int | None = None,
+        *,
+        fields: Iterable[FieldName] | None = None,
+    ) -> tuple[Nest, SampleInfo]:
         """Draws windows of consecutive frames, with replacement.
 
         It returns items shaped `[sample_batch_size, num_steps, ...]`, and their `SampleInfo`. Each
@@ -83,22 +93,26 @@ class SamplerMethods(drawing.Drawing):
             rows instead: zeros, with weight 0 and key -1.
           ValueError: If the result would take more than 2^35 bytes.
         """
-        self._placement.require_one_shard("sample")
-        spec, num_steps = self._options.fields, self._check_num_steps(num_steps)
-        arguments = {"num_steps": num_steps, "fields": (chosen := spec.select(fields))}
-        size = (num_steps or 1) * (spec.bytes_of(chosen) + 8) + 16
-        values, info = self._draw(Shard.sample, arguments, sample_batch_size, size)
+        self._core.placement.require_one_shard("sample")
+        spec = self._core.options.fields
+        num_steps = drawing.check_num_steps(self._core.options, num_steps)
+        chosen = spec.select(fields)
+        arguments = {"num_steps": num_steps, "fields": chosen}
+        row_bytes = (num_steps or 1) * (spec.bytes_of(chosen) + 8) + 16  # With the row's info.
+        values, info = drawing.draw(
+            self._core, Shard.sample, arguments, sample_batch_size, row_bytes
+        )
         return spec.unflatten(values), info
 
     def sample_transitions(
         self,
-        sample_batch_size: Any,
-        n_step: Any = 1,
+        sample_batch_size: TensorLike | None,
+        n_step: TensorLike = 1,
         *,
-        gamma: Any,
+        gamma: TensorLike,
         max_n_step: int | None = None,
-        reward: Any = "reward",
-        fields: Any = None,
+        reward: FieldName = "reward",
+        fields: Iterable[FieldName] | None = None,
     ) -> tuple[transitions.Transitions, SampleInfo]:
         """Draws n-step `Transitions` with replacement, and returns them and their `SampleInfo`.
 
@@ -116,33 +130,42 @@ class SamplerMethods(drawing.Drawing):
           reward: The name or path of the field to sum.
           fields: The names or paths of the fields to gather of both frames, or None for all.
         """
-        given = n_step, gamma, max_n_step, reward, fields
-        arguments, size = self._check_transitions("sample_transitions", *given)
-        batch, info = self._draw(transitions.draw_transitions, arguments, sample_batch_size, size)
-        return self._nested(batch, n_step), info
+        core = self._core
+        request = drawing.check_request(
+            core, "sample_transitions", n_step, gamma, max_n_step, reward, fields
+        )
+        row_bytes = drawing.transition_bytes(core.options.fields, request)
+        batch, info = drawing.draw(
+            core, transitions.draw_transitions, {"request": request}, sample_batch_size, row_bytes
+        )
+        return drawing.nested(core.options.fields, batch, n_step), info
 
     def read_transitions(
         self,
-        keys: Any,
-        n_step: Any = 1,
+        keys: TensorLike,
+        n_step: TensorLike = 1,
         *,
-        gamma: Any,
+        gamma: TensorLike,
         max_n_step: int | None = None,
-        reward: Any = "reward",
-        fields: Any = None,
+        reward: FieldName = "reward",
+        fields: Iterable[FieldName] | None = None,
     ) -> tuple[transitions.Transitions, tf.Tensor]:
         """Returns what `sample_transitions` would give for `keys`, and which are usable steps.
 
         The other rows are zeros.
         """
-        keys, given = checks.integers("keys", keys), (n_step, gamma, max_n_step, reward, fields)
-        arguments, row_bytes = self._check_transitions("read_transitions", *given)
-        arguments["index"] = self._index
+        core = self._core
+        keys = checks.integers("keys", keys)
+        request = drawing.check_request(
+            core, "read_transitions", n_step, gamma, max_n_step, reward, fields
+        )
+        row_bytes = drawing.transition_bytes(core.options.fields, request)
+        arguments = {"request": request, "index": core.index}
         with checks.result_fits("keys", checks.size_of(checks.vector(keys), 0), row_bytes):
-            batch, usable = self._look_up(transitions.read_transitions, arguments, keys)
-        return self._nested(batch, n_step), usable
+            batch, usable = core.look_up(transitions.read_transitions, keys, arguments)
+        return drawing.nested(core.options.fields, batch, n_step), usable
 
-    def update_priorities(self, keys: Any, errors: Any) -> Any:
+    def update_priorities(self, keys: TensorLike, errors: TensorLike) -> Effect:
         """Sets the priorities of `keys` to the absolute values of `errors`.
 
         Of duplicate keys the largest finite error wins. A key whose frame is gone, and an error
@@ -150,39 +173,42 @@ class SamplerMethods(drawing.Drawing):
         """
         keys = checks.integers("keys", keys)
         errors = checks.one_for_each("errors", checks.reals("errors", errors), "keys", keys)
-        vectors, sampler = {"keys": checks.vector(keys), "errors": errors}, {"index": self._index}
-        return sessions.after(
-            self._placement.run_padded(Shard.update_priorities, sampler, **vectors)
+        sampler = {"index": self._core.index}
+        done = self._core.placement.run_padded(
+            Shard.update_priorities, sampler, keys=checks.vector(keys), errors=errors
         )
+        return sessions.after(done)
 
-    def priorities(self, keys: Any) -> tf.Tensor:
+    def priorities(self, keys: TensorLike) -> tf.Tensor:
         """Returns the stored absolute errors of `keys`, and 0 for a key whose frame is gone."""
         keys = checks.integers("keys", keys)
-        return self._look_up(Shard.priorities, {"index": self._index}, keys)
+        return self._core.look_up(Shard.priorities, keys, {"index": self._core.index})
 
-    def probabilities(self, keys: Any) -> tf.Tensor:
+    def probabilities(self, keys: TensorLike) -> tf.Tensor:
         """Returns the chance that a row of a draw starts at each key, for the length last drawn.
 
         It is 0 for a frame that is gone, or that no draw starts on. All replicas must call it.
         """
-        self._placement.require_one_shard("probabilities")
-        keys, index = checks.integers("keys", keys), self._index
+        self._core.placement.require_one_shard("probabilities")
+        keys = checks.integers("keys", keys)
+        index = self._core.index
 
         def run(keys: tf.Tensor) -> tf.Tensor:
             arguments = {"keys": keys, "index": index}
-            return self._placement.run_jointly(Shard.shares, arguments, drawing.among_shards)
+            return self._core.placement.run_jointly(Shard.shares, arguments, drawing.among_shards)
 
-        shares = self._placement.sizes.call_with_vectors(run, keys=checks.vector(keys))
+        shares = self._core.placement.sizes.call_with_vectors(run, keys=checks.vector(keys))
         return checks.shaped_like(shares, keys)
 
-    def keys(self, environment: Any = None, *, drawable: bool = False) -> tf.Tensor:
+    def keys(self, environment: TensorLike | None = None, *, drawable: bool = False) -> tf.Tensor:
         """Returns the int64 keys of an environment's frames, oldest first. Not under XLA.
 
         Args:
           environment: Its index. With None, the keys of all environments follow each other.
           drawable: Whether to give only those on which `windows` lets a draw start.
         """
-        ring, count = self._ring("keys"), self._options.batch_size
+        ring = self._core.ring("keys")
+        count = self._core.options.batch_size
         chosen = tf.range(count)
         if environment is not None:
             index = checks.integers("environment", environment)
@@ -193,63 +219,49 @@ class SamplerMethods(drawing.Drawing):
                 chosen = tf.cast(tf.identity(tf.reshape(index, [1])), tf.int32)
         lengths = tf.gather(ring.lengths, chosen)
         offsets = tf.range(tf.reduce_max(lengths), dtype=tf.int64)
-        keys = ring.from_oldest(offsets, chosen)[0][offsets < lengths[:, None]]
+        keys, _ = ring.from_oldest(offsets, chosen)
+        keys = keys[offsets < lengths[:, None]]
         if not drawable:
             return keys
-        return keys[self._look_up(Shard.is_drawable, {"index": self._index}, keys)]
+        return keys[self._core.look_up(Shard.is_drawable, keys, {"index": self._core.index})]
 
-    def can_sample(self, num_steps: int | None = None, *, min_frames: Any = None) -> tf.Tensor:
+    def can_sample(
+        self, num_steps: int | None = None, *, min_frames: TensorLike | None = None
+    ) -> tf.Tensor:
         """Returns whether a window of `num_steps` can be drawn, on any replica.
 
         With `min_frames`, all replicas together must also hold that many frames.
         """
-        num_steps, least = self._check_num_steps(num_steps), _least(min_frames)
-        arguments = {"num_steps": num_steps or 1, "index": self._index}
-        run = self._placement.run_jointly
-        return run(Shard.can_sample, arguments, drawing.any_shard, least=least)
+        num_steps = drawing.check_num_steps(self._core.options, num_steps)
+        arguments = {"num_steps": num_steps or 1, "index": self._core.index}
+        return self._core.placement.run_jointly(
+            Shard.can_sample, arguments, drawing.any_shard, least=_least(min_frames)
+        )
 
-    def set_alpha(self, alpha: Any) -> Any:
+    def set_alpha(self, alpha: TensorLike) -> Effect:
         """Changes `alpha` for all frames, in a pass over the stored priorities."""
         return self._set_exponent("alpha", Shard.set_alpha, alpha)
 
-    def rerank(self) -> Any:
+    def rerank(self) -> Effect:
         """Sorts the priorities, which makes the ranks of `prioritization="rank"` exact."""
-        if self._options.prioritization != "rank":
+        if self._core.options.prioritization != "rank":
             raise ValueError('rerank needs a buffer with prioritization="rank".')
-        return self._change(Shard.refit, index=self._index)
+        return self._core.change(Shard.refit, index=self._core.index)
 
     def stats(self) -> stats.ReplayStats:
         """Returns figures on the buffer's health, from a pass over the stored priorities."""
-        return stats.merge(self._placement.run_each(stats.measure, index=self._index))
+        return stats.merge(self._core.placement.run_each(stats.measure, index=self._core.index))
 
-    def _ring(self, method: str) -> Ring:
-        self._placement.require_one_shard(method)
-        if internals.under_xla():
-            raise RuntimeError(
-                f"The shape of {method} depends on the content, so XLA cannot compile it. Call it "
-                "outside jit_compile=True."
-            )
-        return self._placement.owner.ring(self._placement.run(Shard.counters))
+    def _exponents(self) -> Exponents:
+        return self._core.placement.run_each(Shard.exponents, index=self._core.index)[0]
 
-    def _exponents(self) -> tuple[tf.Tensor, tf.Tensor]:
-        return self._placement.run_each(Shard.exponents, index=self._index)[0]
-
-    def _set_exponent(self, name: str, program: Program, value: Any) -> Any:
+    def _set_exponent(self, name: str, program: Program, value: Any) -> Effect:
         if not tf.is_tensor(checks.static(value)):
             value = checks.non_negative(name, value)
         value = tf.reshape(tf.cast(value, tf.float32), [])
         valid = (value >= 0) & tf.math.is_finite(value)
         with checks.require(valid, f"{name} must be finite and at least 0."):
-            return self._change(program, **{name: value}, index=self._index)
-
-    def _change(self, program: Program, **arguments: Any) -> Any:
-        return sessions.after(self._placement.run_each(program, **arguments))
-
-    def _look_up(self, program: Program, others: Any, keys: tf.Tensor, **alike: tf.Tensor) -> Any:
-        """Runs a program on keys and tensors of one shape, and gives its results that shape."""
-        vectors = {name: checks.vector(x) for name, x in {"keys": keys, **alike}.items()}
-        results = self._placement.run_padded(program, others, **vectors)
-        return ops.map_leaves(lambda result: checks.shaped_like(result, keys), results)
+            return self._core.change(program, **{name: value}, index=self._core.index)
 
 
 class NamedSampler(SamplerMethods):
@@ -257,8 +269,12 @@ class NamedSampler(SamplerMethods):
 
     def __init__(self, buffer: SamplerMethods, index: int, options: Options, beta: Beta) -> None:
         self._buffer = buffer
-        self._placement, self._sink = buffer._placement, buffer._sink
-        self._index, self._options, self._beta = index, options, beta
+        self._core = dataclasses.replace(core_of(buffer), index=index, options=options, beta=beta)
+
+
+def core_of(sampler: SamplerMethods) -> Core:
+    """Returns the parts behind a buffer or sampler. Other folders reach them only through this."""
+    return sampler._core
 
 
 def buffer_of(sampler: SamplerMethods) -> SamplerMethods:
@@ -270,7 +286,7 @@ _cached_integers = functools.lru_cache(maxsize=16)(checks.integers)
 """Making a tensor would take a third of the time of `can_sample`."""
 
 
-def _least(min_frames: Any) -> tf.Tensor | int:
+def _least(min_frames: TensorLike | None) -> Size:
     if min_frames is None or (type(min_frames) is int and tf.executing_eagerly()):
         return _cached_integers("min_frames", min_frames) if min_frames else 0
     return tf.reshape(checks.integers("min_frames", min_frames), [])

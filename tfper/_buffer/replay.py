@@ -1,7 +1,8 @@
 """`PrioritizedReplay`: checks each call, and runs it on the right shards."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import enum
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
@@ -9,9 +10,11 @@ import tensorflow as tf
 from tfper._adding import copying
 from tfper._adding.adder import Adder
 from tfper._buffer import description
-from tfper._buffer.methods import NamedSampler, SamplerMethods
+from tfper._buffer.core import Core
+from tfper._buffer.methods import NamedSampler, SamplerMethods, core_of
 from tfper._checkpoints.contents import BufferContents
 from tfper._inputs import Beta, Fields, FrameStack, checks
+from tfper._inputs.keywords import BetaLike, SamplerOptions
 from tfper._inputs.options import CHECKS, SAMPLER_OPTIONS, Options
 from tfper._sending.receiver import Receiver
 from tfper._shard import keys as key_programs
@@ -19,8 +22,12 @@ from tfper._shard.shard import Shard
 from tfper._state import checkpoint
 from tfper._state.placement import Placement
 from tfper._state.replicas import Replicas
+from tfper._types import Effect, FieldName, Nest, TensorLike
 from tfper._writing import Ring
 from tfper._xla import sessions, sizes, without_autograph
+
+if TYPE_CHECKING:
+    from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuffer
 
 
 @without_autograph
@@ -35,18 +42,18 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
     `data_spec`, `batch_size`, `max_length` and `capacity` can be read, but not assigned.
     """
 
-    _BUILT = (*checkpoint.Checkpointed._BUILT, "_adder", "_sink")
+    _BUILT = (*checkpoint.Checkpointed._BUILT, "_core")
 
     def __init__(
         self,
-        data_spec: Any,
+        data_spec: Nest,
         batch_size: int,
         max_length: int = 1000,
         *,
         alpha: float = 0.6,
-        beta: Any = 1.0,
+        beta: BetaLike = 1.0,
         epsilon: float = 1e-6,
-        seed: Any = None,
+        seed: int | None = None,
         windows: str | None = None,
         normalize: str = "batch",
         new_priority: str = "max_seen",
@@ -56,11 +63,11 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
         min_priority: float = 1.0,
         period: int = 1,
         frame_stack: int | FrameStack | None = None,
-        autoreset: Any = None,
+        autoreset: str | enum.Enum | None = None,
         num_steps: int | None = None,
         lockstep: bool = True,
         final_observations: bool | Sequence[str] = False,
-        samplers: Mapping[str, Mapping[str, Any]] | None = None,
+        samplers: Mapping[str, SamplerOptions] | None = None,
     ) -> None:
         """Allocates the buffer on the current device.
 
@@ -104,26 +111,31 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
         """
         arguments = dict(locals())
         tf.Module.__init__(self)
-        self._fields = Fields(data_spec)
-        self._options = options = Options(self._fields, **{n: arguments[n] for n in CHECKS})
+        options = Options(Fields(data_spec), **{name: arguments[name] for name in CHECKS})
         settings = _sampler_settings(samplers)
         self._beta = Beta(beta)
         self._other_betas = tuple(Beta(own.pop("beta")) for own in settings.values())
         options.samplers = tuple((n, options.for_sampler(n, own)) for n, own in settings.items())
+        self._options = options
         self._allocate(Replicas if tf.distribute.has_strategy() else Placement)
 
     def _build(self, placement: type[Placement]) -> BufferContents:
         self._placement = placement(lambda variables: Shard(variables, self._options))
-        self._adder = Adder(self._placement)
-        self._sink = Receiver(self._placement, self._adder)
-        return BufferContents(self._placement, self._sink)
+        adder = Adder(self._placement)
+        sink = Receiver(self._placement, adder)
+        self._core = Core(self._placement, adder, sink, self._options, self._beta)
+        return BufferContents(self._placement, sink)
+
+    @property
+    def _sink(self) -> Receiver:
+        return self._core.sink
 
     def __repr__(self) -> str:
         if "_placement" not in vars(self):  # Gin prints an object whose constructor has raised.
             return object.__repr__(self)
-        now = {}
+        now = None
         if tf.executing_eagerly():
-            now = {"frames": len(self), "alpha": self.alpha, "beta": self.beta}
+            now = description.Current(len(self), self.alpha, self.beta)
         return description.describe(type(self).__name__, self._placement, _DEFAULTS, now)
 
     def __len__(self) -> int:
@@ -135,40 +147,56 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
         """An empty buffer is true too."""
         return True
 
-    data_spec: Any = property(lambda self: self._fields.spec())
-    batch_size: Any = property(lambda self: self._options.batch_size)
-    max_length: Any = property(lambda self: self._options.max_length)
-    capacity: Any = property(lambda self: self._options.capacity)
+    @property
+    def data_spec(self) -> Nest:
+        return self._options.fields.spec()
+
+    @property
+    def batch_size(self) -> int:
+        return self._options.batch_size
+
+    @property
+    def max_length(self) -> int:
+        return self._options.max_length
+
+    @property
+    def capacity(self) -> int:
+        return self._options.capacity
 
     @property
     def samplers(self) -> Mapping[str, NamedSampler]:
         """The other samplers by name, each with its own priorities, tree and random stream."""
-        pairs = enumerate(zip(self._options.samplers, self._other_betas, strict=True), 1)
-        return {name: NamedSampler(self, i, own, beta) for i, ((name, own), beta) in pairs}
+        samplers = {}
+        for index, (name, options) in enumerate(self._options.samplers, 1):
+            samplers[name] = NamedSampler(self, index, options, self._other_betas[index - 1])
+        return samplers
 
     @property
-    def variables(self) -> Any:
+    def variables(self) -> tuple[tf.Variable, ...]:
         """Those that hold the buffer. Their number and layout may change."""
         return tuple(self._placement.variables.values())
 
-    def add(self, frame: Any, priority: Any = None, final_observation: Any = None) -> Any:
+    def add(
+        self, frame: Nest, priority: TensorLike | None = None, final_observation: Nest = None
+    ) -> Effect:
         """Like `add_batch` for a buffer of one environment, without the batch axis."""
-        if (count := self._adder.environments.count) != 1:
+        count = self._core.adder.environments.count
+        if count != 1:
             raise ValueError(f"add needs a buffer of one environment, not {count}. Use add_batch.")
         more = {}
         if final_observation is not None:
-            more["final_observations"] = self._adder.finals.with_batch_axis(final_observation)
+            more["final_observations"] = self._core.adder.finals.with_batch_axis(final_observation)
         priorities = None if priority is None else checks.reals("priority", priority)[None]
-        return self.add_batch(self._fields.with_batch_axis(frame), priorities, **more)
+        return self.add_batch(self._options.fields.with_batch_axis(frame), priorities, **more)
 
     def add_batch(
         self,
-        items: Any,
-        priorities: Any = None,
+        items: Nest,
+        priorities: TensorLike | None = None,
         *,
-        environments: Any = None,
-        final_observations: Any = None,
-    ) -> Any:
+        environments: TensorLike | None = None,
+        final_observations: Nest = None,
+    ) -> Effect:
         """Adds one frame for each environment, over its oldest one once it is full.
 
         Outside `strategy.run`, a sharded buffer has `batch_size` environments per local replica.
@@ -187,24 +215,26 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
           `()`, which every TF-Agents driver accepts from an observer. In a graph for a
           `tf.compat.v1.Session` it is a tensor to run, as for all methods that change the buffer.
         """
-        return self._adder.add_step(items, priorities, environments, final_observations)
+        return self._core.adder.add_step(items, priorities, environments, final_observations)
 
     def add_sequence(
         self,
-        items: Any,
-        priorities: Any = None,
+        items: Nest,
+        priorities: TensorLike | None = None,
         *,
-        environments: Any = None,
-        final_observations: Any = None,
-    ) -> Any:
+        environments: TensorLike | None = None,
+        final_observations: Nest = None,
+    ) -> Effect:
         """Adds `[environments, steps, ...]` items, as that many calls of `add_batch` would.
 
         The one difference: every frame without a priority gets the default as it stood before the
         call. `priorities` and `final_observations` have both leading axes too.
         """
-        return self._adder.add_sequence(items, priorities, environments, final_observations)
+        return self._core.adder.add_sequence(items, priorities, environments, final_observations)
 
-    def as_dataset(self, sample_batch_size: Any, num_steps: int | None = None) -> tf.data.Dataset:
+    def as_dataset(
+        self, sample_batch_size: TensorLike | None, num_steps: int | None = None
+    ) -> tf.data.Dataset:
         """Returns an endless dataset of `sample`'s results.
 
         A batch is drawn when it is asked for, so it follows the priorities of that moment.
@@ -212,7 +242,12 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
         self._check_dataset()
         return self._dataset(sample_batch_size, num_steps, None)
 
-    def copy_from(self, source: Any, *, environments: Any = None) -> Any:
+    def copy_from(
+        self,
+        source: "PrioritizedReplay | TFUniformReplayBuffer",
+        *,
+        environments: TensorLike | None = None,
+    ) -> Effect:
         """Adds another buffer's frames with their priorities, oldest first, in bounded memory.
 
         The specs must agree. `max_length`, the device and the options may differ. So may
@@ -221,16 +256,20 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
         copied stays.
         """
         self._placement.require_one_shard("copy_from")
-        theirs = [source._sink] if isinstance(source, PrioritizedReplay) else []
-        for sink in [*theirs, self._sink] if tf.executing_eagerly() else []:
-            sink.flush()
-        done = copying.copy(self._frames_to_copy(source), self._adder, self._options, environments)
-        for sink in theirs:
-            self._sink.step_fields |= sink.step_fields
-            self._sink.declare((), was_float64=sink.was_float64)
+        source_sink = core_of(source).sink if isinstance(source, PrioritizedReplay) else None
+        if tf.executing_eagerly():
+            if source_sink:
+                source_sink.flush()
+            self._sink.flush()
+        done = copying.copy(
+            self._frames_to_copy(source), self._core.adder, self._options, environments
+        )
+        if source_sink:
+            self._sink.step_fields.update(source_sink.step_fields)
+            self._sink.declare(was_float64=source_sink.was_float64)
         return done
 
-    def end_episodes(self, environments: Any = None) -> Any:
+    def end_episodes(self, environments: TensorLike | None = None) -> Effect:
         """Says that the next frames do not follow from the last, as after a reset by hand.
 
         In eager mode, it first adds the steps that wait in a `PyObserver` or `record`.
@@ -244,52 +283,56 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
                 "the fields of a Trajectory or the option autoreset, and another value of windows."
             )
         if not tf.executing_eagerly():
-            return self._adder.end_episodes(environments)
-        with self._adder.environments.as_mask(environments) as chosen:
+            return self._core.adder.end_episodes(environments)
+        with self._core.adder.environments.as_mask(environments) as chosen:
             self._sink.end_episodes(np.flatnonzero(chosen).tolist())
         return ()
 
-    def continue_episodes(self) -> Any:
+    def continue_episodes(self) -> Effect:
         """Says that the environments go on from the newest frames, as when both were restored.
 
         Without this call, the frames that you add after a restore, a `clear` or a `copy_from` come
         after a break. `Trajectory`s mark their episodes' starts, and get a break only after a copy.
         """
-        return self._change(Shard.continue_episodes)
+        return self._core.change(Shard.continue_episodes)
 
-    def read(self, keys: Any, *, fields: Any = None) -> tuple[Any, tf.Tensor]:
+    def read(
+        self, keys: TensorLike, *, fields: Iterable[FieldName] | None = None
+    ) -> tuple[Nest, tf.Tensor]:
         """Returns the frames of `keys`, and which are still stored. The others are zeros.
 
         `fields` lists the names or paths of the fields to gather. The other fields are None.
         """
-        keys, fields = checks.integers("keys", keys), self._fields.select(fields)
+        keys = checks.integers("keys", keys)
+        chosen = self._options.fields.select(fields)
         count = checks.size_of(checks.vector(keys), 0)
-        with checks.result_fits("keys", count, self._fields.bytes_of(fields)):
-            values, live = self._look_up(Shard.read, {"fields": fields}, keys)
-        return self._fields.unflatten(values), live
+        with checks.result_fits("keys", count, self._options.fields.bytes_of(chosen)):
+            values, live = self._core.look_up(Shard.read, keys, {"fields": chosen})
+        return self._options.fields.unflatten(values), live
 
-    def shift(self, keys: Any, steps: Any) -> tf.Tensor:
+    def shift(self, keys: TensorLike, steps: TensorLike) -> tf.Tensor:
         """Returns the keys `steps` frames on in the same unbroken episode, or -1 if there is none.
 
         `steps` broadcasts against `keys`, and may be negative. A boundary frame belongs to its
         episode. Without an episode rule, all frames of an environment are one episode.
         """
         self._options.refuse_unread_episodes()
-        keys, steps = checks.broadcast(keys=keys, steps=steps)
-        return self._look_up(key_programs.shift, {}, keys, steps=steps)
+        keys, steps = checks.broadcast(keys, "steps", steps)
+        return self._core.look_up(key_programs.shift, keys, steps=steps)
 
-    def steps_left(self, keys: Any, limit: Any) -> tf.Tensor:
+    def steps_left(self, keys: TensorLike, limit: TensorLike) -> tf.Tensor:
         """Returns how many frames of its episode are stored after each key, at most `limit`.
 
         The result is int32, and 0 for a key whose frame is gone.
         """
         self._options.refuse_unread_episodes()
-        if isinstance(known := checks.static(limit), int) and known < 0:
+        known = checks.static(limit)
+        if isinstance(known, int) and known < 0:
             raise ValueError(f"limit must be at least 0, not {known}.")
-        keys, limit = checks.broadcast(keys=keys, limit=limit)
-        return self._look_up(key_programs.steps_left, {}, keys, limit=limit)
+        keys, limit = checks.broadcast(keys, "limit", limit)
+        return self._core.look_up(key_programs.steps_left, keys, limit=limit)
 
-    def update_frames(self, keys: Any, values: Mapping[Any, Any]) -> Any:
+    def update_frames(self, keys: TensorLike, values: Mapping[Any, Nest]) -> Effect:
         """Overwrites fields of stored frames, in place and atomically.
 
         Args:
@@ -302,21 +345,27 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
         values = _check_updates(self._options, values, keys)
         if not values or keys.shape.num_elements() == 0:
             return sessions.after([])
-        program, keys = key_programs.update_frames, checks.vector(keys)
-        return sessions.after(self._placement.run_padded(program, keys=keys, values=values))
+        keys = checks.vector(keys)
+        done = self._placement.run_padded(key_programs.update_frames, keys=keys, values=values)
+        return sessions.after(done)
 
     def num_frames(self) -> tf.Tensor:
         """Returns the number of stored frames, as int64."""
         return tf.add_n(self._placement.run_each(Shard.num_frames))
 
-    def clear(self) -> Any:
+    def clear(self) -> Effect:
         """Forgets all frames and their priorities. Their keys stay dead."""
-        with self._sink.resetting(is_traced=not tf.executing_eagerly()):
-            return self._change(Shard.clear)
+        if not tf.executing_eagerly():
+            self._sink.watch_for_clears()
+            return self._core.change(Shard.clear)
+        with self._sink.clearing():
+            return self._core.change(Shard.clear)
 
-    # The TF-Agents adapter builds on the public methods, on `_options`, and on the next five.
+    # The subclass for TF-Agents calls or overrides the next five methods.
 
-    def _dataset(self, size: Any, num_steps: int | None, parallel: Any) -> tf.data.Dataset:
+    def _dataset(
+        self, size: TensorLike | None, num_steps: int | None, parallel: int | None
+    ) -> tf.data.Dataset:
         options = tf.data.Options()  # A prefetched batch would be drawn with old priorities.
         options.experimental_optimization.inject_prefetch = False
         options.experimental_optimization.map_parallelization = False
@@ -324,32 +373,33 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
         return turns.map(lambda _: self.sample(size, num_steps), parallel).with_options(options)
 
     def _check_dataset(self) -> None:
-        if isinstance(self._placement, Replicas):
+        if self._placement.has_replicas:
             raise RuntimeError("as_dataset would read one shard. Call sample inside strategy.run.")
-        if self._fields.has_lists():
+        if self._options.fields.has_lists():
             raise ValueError("data_spec contains lists, which a dataset cannot hold. Use tuples.")
 
     def _keys_and_ids(self, method: str) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the keys and ids of all frames, as `[environments, frames]`, oldest first."""
-        ring = self._ring(method)
+        ring = self._core.ring(method)
         return ring.from_oldest(tf.range(self._even_length(ring, method)))
 
-    def _all_frames(self, method: str) -> Any:
+    def _all_frames(self, method: str) -> Nest:
         """Returns all frames as they are at one moment, shaped `[environments, frames, ...]`."""
-        length = self._even_length(self._ring(method), method)
+        length = self._even_length(self._core.ring(method), method)
         padded = sizes.power_of_two(tf.cast(length, tf.int32))
         offsets = tf.range(tf.minimum(padded, self._options.max_length), dtype=tf.int64)
         values, length = self._placement.run(Shard.all_frames, offsets=offsets)
-        return self._fields.unflatten([value[:, :length] for value in values])
+        return self._options.fields.unflatten([value[:, :length] for value in values])
 
-    def _frames_to_copy(self, source: Any) -> copying.StoredFrames:
+    def _frames_to_copy(self, source: object) -> copying.StoredFrames:
         """Returns the frames of a source of `copy_from`."""
         if not isinstance(source, PrioritizedReplay):
             raise TypeError(f"source must be a PrioritizedReplay, not {type(source).__name__}.")
-        if source._placement is self._placement:
+        placement = core_of(source).placement
+        if placement is self._placement:
             raise ValueError("source is this buffer itself. Copy into another one.")
-        source._placement.require_one_shard("copy_from")
-        return copying.frames_of(source._placement, self._options)
+        placement.require_one_shard("copy_from")
+        return copying.frames_of(placement, self._options)
 
     def _even_length(self, ring: Ring, method: str) -> tf.Tensor:
         message = f"{method} needs environments of equal length. Read each with keys and read."
@@ -361,7 +411,7 @@ _DEFAULTS = dict(PrioritizedReplay.__init__.__kwdefaults__ or {})
 """The default of each option."""
 
 
-def _sampler_settings(samplers: Any) -> dict[str, dict[str, Any]]:
+def _sampler_settings(samplers: Mapping[str, SamplerOptions] | None) -> dict[str, dict[str, Any]]:
     """Returns all options of each sampler, with the usual defaults filled in, sorted by name."""
     samplers = {} if samplers is None else samplers
     if not isinstance(samplers, Mapping) or not all(
@@ -375,7 +425,9 @@ def _sampler_settings(samplers: Any) -> dict[str, dict[str, Any]]:
     return {name: {**defaults, **samplers[name]} for name in sorted(samplers)}
 
 
-def _check_updates(options: Options, updates: Any, keys: tf.Tensor) -> dict[int, tf.Tensor]:
+def _check_updates(
+    options: Options, updates: Mapping[Any, Nest], keys: tf.Tensor
+) -> dict[int, tf.Tensor]:
     """Returns the new values of `update_frames` by field, each with one leading axis."""
     if not hasattr(updates, "items"):
         raise TypeError("values must map names or paths of fields to their new values.")

@@ -41,7 +41,8 @@ def compact(shard: Shard, values: Tensors) -> Tensors:
         if variable.rows:
             run, rest = _rows_to_save(shard, variable, values["adds"])
             rows = tf.reshape(values[name], [variable.rows, variable.size // variable.rows])
-            tensors[name], tensors[name + REST] = values[name][:run], tf.gather(rows, rest)
+            tensors[name] = values[name][:run]
+            tensors[name + REST] = tf.gather(rows, rest)
     return tensors
 
 
@@ -61,7 +62,9 @@ def expand(shard: Shard, tensors: Tensors) -> Tensors:
     return values
 
 
-def _rows_to_save(shard: Shard, variable: StateVariable, adds: tf.Tensor) -> tuple[tf.Tensor, ...]:
+def _rows_to_save(
+    shard: Shard, variable: StateVariable, adds: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns where the run ends on the variable's first axis, and the rows of the rest."""
     step = _ALIGNMENT // math.gcd(_ALIGNMENT, variable.size // variable.rows * variable.dtype.size)
     with tf.device("CPU:0"):
@@ -78,13 +81,15 @@ _Ranges = list[tuple[tf.Tensor, tf.Tensor]]
 
 def _ranges(shard: Shard, variable: StateVariable, adds: tf.Tensor) -> _Ranges:
     """Returns the steps of the ring that are in use. The first range starts at step 0."""
-    count, length = shard.options.batch_size, shard.options.max_length
+    count = shard.options.batch_size
+    length = shard.options.max_length
     adds = tf.broadcast_to(adds, [count])
     if variable.is_sorted:  # It has at most a row for each frame, and no environments.
         frames = tf.reduce_sum(tf.minimum(adds, length), keepdims=True)
         return [(0 * frames, frames)]
     # The images of stacks have a longer ring, at whose end lie the older images of a first frame.
-    filled, end = tf.minimum(adds, variable.rows // count), variable.rows // count * tf.sign(adds)
+    filled = tf.minimum(adds, variable.rows // count)
+    end = variable.rows // count * tf.sign(adds)
     return [(0 * filled, filled), (tf.maximum(filled, length), end)]
 
 
@@ -111,5 +116,6 @@ def _joiner(dtype: tf.DType) -> Callable[..., tf.Tensor]:
         return tf.cond(has_rest, lambda: tf.tensor_scatter_nd_update(pad(), at[:, None], rest), pad)
 
     rows = tf.TensorSpec(None, dtype)
-    scalar, vector = tf.TensorSpec([], tf.int64), tf.TensorSpec([None], tf.int64)
+    scalar = tf.TensorSpec([], tf.int64)
+    vector = tf.TensorSpec([None], tf.int64)
     return tf.function(join, [rows, scalar, vector, rows], autograph=False)

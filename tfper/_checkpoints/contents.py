@@ -29,7 +29,9 @@ class BufferContents:
     """The variables that cannot be derived, as `shard_<replica>_<name>`."""
 
     def __init__(self, placement: Placement[Shard], sink: Receiver) -> None:
-        self._placement, self._shard, self._sink = placement, placement.owner, sink
+        self._placement = placement
+        self._shard = placement.owner
+        self._sink = sink
         self._upgrades = [upgrade(self._shard) for upgrade in formats.UPGRADES]
         self.version = len(self._upgrades) + 1
         options = self._shard.options
@@ -46,8 +48,8 @@ class BufferContents:
         return {"step fields": sorted(self._sink.step_fields), "float64": self._sink.was_float64}
 
     def take_notes(self, saved: Metadata) -> None:
-        self._sink.step_fields |= {*saved["step fields"]}
-        self._sink.declare((), was_float64=saved.get("float64", ()))
+        self._sink.step_fields.update(saved["step fields"])
+        self._sink.declare(was_float64=saved.get("float64", ()))
 
     def save(self) -> Tensors:
         """Returns each shard as it was at one moment, whatever other threads do.
@@ -63,9 +65,13 @@ class BufferContents:
         elif not undisturbed:
             parts.clear()  # Frees the old frames before the copy is made.
             parts = self._copy_all()
-        shards = zip(*map(self._placement.collect, parts.values()), strict=True)
-        own = [compaction.compact(self._shard, dict(zip(parts, x, strict=True))) for x in shards]
-        return {_full_name(i, name): x[name] for i, x in enumerate(own) for name in x}
+        of_all_shards = {name: self._placement.collect(own) for name, own in parts.items()}
+        tensors = {}
+        for replica in range(self._placement.num_shards):
+            values = {name: each[replica] for name, each in of_all_shards.items()}
+            for name, tensor in compaction.compact(self._shard, values).items():
+                tensors[_full_name(replica, name)] = tensor
+        return tensors
 
     def upgrade_metadata(self, metadata: Metadata, version: int) -> Metadata:
         for upgrade in self._upgrades[version - 1 :]:
@@ -73,24 +79,28 @@ class BufferContents:
         return metadata
 
     def dtypes(self, version: int) -> dict[str, tf.DType]:
-        own, replicas = self._shard_dtypes(version), range(self._placement.num_shards)
+        own = self._shard_dtypes(version)
+        replicas = range(self._placement.num_shards)
         return {_full_name(replica, name): own[name] for replica in replicas for name in own}
 
-    def restore(self, tensors: Tensors, version: int) -> Any:
+    def restore(self, tensors: Tensors, version: int) -> list[tf.Tensor]:
         """Replaces each shard by one program, so that other threads see the old one or the new.
 
         An accelerator may lack the memory for two copies of the frames. There the shard is cleared
         first, and its tables are overwritten one by one, before that program assigns the rest.
         """
-        placement, upgrades = self._placement, self._upgrades[version - 1 :]
-        names, replicas = self._shard_dtypes(version), range(placement.num_shards)
+        placement = self._placement
+        upgrades = self._upgrades[version - 1 :]
+        names = self._shard_dtypes(version)
+        replicas = range(placement.num_shards)
         shards = [{name: tensors[_full_name(i, name)] for name in names} for i in replicas]
         for upgrade in upgrades:
             shards = [upgrade.tensors(shard) for shard in shards]
         local = [compaction.expand(self._shard, shards[i]) for i in placement.local_ids()]
-        in_stages, effects = not self._shard.variables.tuning.on_cpu, []
-        with self._sink.resetting():
-            if in_stages:
+        clears_first = not placement.on_cpu
+        effects = []
+        with self._sink.clearing():
+            if clears_first:
                 with _after(placement.run_each(Shard.clear)):
                     effects = [
                         placement.overwrite(part, values.pop(name))
@@ -100,7 +110,7 @@ class BufferContents:
             with _after(effects):
                 then = tuple(program for upgrade in upgrades for program in upgrade.programs())
                 each = [{"values": values} for values in local]
-                restored = placement.run_each(_assign, each, then=then, must_be_empty=in_stages)
+                restored = placement.run_each(_assign, each, then=then, must_be_empty=clears_first)
         placement.request_huge_pages()
         with checks.require(tf.reduce_all(restored), _DISTURBED):
             return [tf.identity(done) for done in restored]
@@ -135,13 +145,16 @@ class BufferContents:
         return dtypes
 
 
-def _assign(shard: Shard, values: Tensors, then: tuple[Program, ...], must_be_empty: bool) -> Any:
+def _assign(
+    shard: Shard, values: Tensors, then: tuple[Program, ...], must_be_empty: bool
+) -> tf.Tensor:
     """Assigns saved variables, runs `then`, and derives the rest. Returns whether that worked.
 
     If the shard must be empty and is not, an add has spoilt its tables, and it is left empty.
     """
     worked = tf.equal(shard.ring().size, 0) if must_be_empty else tf.constant(True)
-    given_out, owed_reset = shard.planner.next_keys(), shard.owes_reset()
+    given_out = shard.planner.next_keys()
+    owed_reset = shard.owes_reset()
     betas = {sampler.assigned_beta.name for sampler in shard.samplers}
     for name, value in values.items():
         variable = shard.variables.declared[name]
@@ -151,7 +164,7 @@ def _assign(shard: Shard, values: Tensors, then: tuple[Program, ...], must_be_em
     shard.planner.skip_past(given_out)
     for program in (*then, Shard.derive):
         program(shard)
-    shard.interrupt(owed_reset)
+    shard.mark_restored(owed_reset)
     if must_be_empty:
         loops.repeat_while(lambda: ~worked & (shard.ring().size > 0), shard.clear)
     return worked

@@ -46,12 +46,15 @@ class ToFormat2(Upgrade):
     """
 
     def metadata(self, old: Metadata) -> Metadata:
-        stack = self.shard.options.frame_stack
-        if size := old["frame_stack"]:
+        """Format 1 knew only the size of a stack. Its other settings were today's defaults."""
+        old_stack = old["frame_stack"]
+        if old_stack:
+            stack = self.shard.options.frame_stack
             fields = self.shard.options.fields
             rank = fields.specs[fields.paths.index(stack.field)].shape.rank if stack else 0
-            size = {"size": size, "field": ["observation"], "axis": rank - 1, "padding": "repeat"}
-        return {**old, "frame_stack": size, "autoreset": None, "lockstep": True}
+            defaults = {"field": ["observation"], "axis": rank - 1, "padding": "repeat"}
+            old_stack = {"size": old_stack, **defaults}
+        return {**old, "frame_stack": old_stack, "autoreset": None, "lockstep": True}
 
     def old_dtypes(self, new: dict[str, tf.DType]) -> dict[str, tf.DType]:
         tables = self.shard.storage.tables
@@ -59,7 +62,8 @@ class ToFormat2(Upgrade):
         renamed |= {"irregular_updates", "marks", "newest_marks"}
         old = {name: dtype for name, dtype in new.items() if name not in renamed}
         old |= {table.name: table.dtype for table in tables}
-        old |= {"marks": tf.uint16} if self.shard.options.windows != "any" else {}
+        if self.shard.options.windows != "any":
+            old["marks"] = tf.uint16
         return old | {"refusals": tf.int64, "adds_during_save": tf.int64}
 
     def tensors(self, old: Tensors) -> Tensors:
@@ -84,7 +88,8 @@ class ToFormat2(Upgrade):
 
 def _derive_flags(shard: Shard) -> None:
     """A trajectory's flags depend only on its own fields, and on those of the frame before."""
-    ring, episodes = shard.ring(), shard.episodes
+    ring = shard.ring()
+    episodes = shard.episodes
     assert episodes
 
     def derive(slots: tf.Tensor, previous: tf.Tensor) -> tf.Tensor:

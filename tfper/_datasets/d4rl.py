@@ -4,16 +4,17 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
 from tfper._buffer.replay import PrioritizedReplay
 from tfper._datasets import episodes, loader, rlds
-from tfper._datasets.episodes import Episode, map_arrays
+from tfper._datasets.episodes import Episode, Totals, map_arrays
 from tfper._inputs import checks
+from tfper._inputs.keywords import SourceOptions
+from tfper._types import Nest
 
 _REQUIRED = "observations", "actions", "rewards"
 # The usual spellings. `_ENDS` are terminals and time limits alike. `_MASKS` are 0 at terminals.
@@ -35,7 +36,7 @@ def from_d4rl(
     extras: Iterable[str] = (),
     episode_length: int | None = None,
     last_step: str | None = None,
-    **options: Any,
+    **options: Unpack[SourceOptions],
 ) -> PrioritizedReplay:
     """Like `from_minari`, for arrays that hold all episodes end to end, as D4RL's do.
 
@@ -48,7 +49,9 @@ def from_d4rl(
       extras: More arrays to keep as fields, each with its `next_<name>` if there is one. Others
         with a row for each step get one warning.
       episode_length: Ends an episode after this many steps, where `source` has no flag for that.
-      last_step: As for `from_rlds`, which reads arrays whose flags are `is_last` and its kin.
+      last_step: It matters only if the flags are those of RLDS: `is_first`, `is_last` and
+        `is_terminal`. It says whether a row with `is_last` is an "observation" or a "transition",
+        as for `from_rlds`.
     """
     if missing := [name for name in _REQUIRED if name not in source]:
         raise ValueError(
@@ -58,71 +61,122 @@ def from_d4rl(
     checks.choice("last_step", last_step, (None, "observation", "transition"))
     if "valids" in source:
         raise ValueError("source has valids, as in OGBench. Load it with compact_dataset=False.")
-    count, others = len(np.atleast_1d(source["rewards"])), dict(_other_arrays(source))
-    extras, left_out = episodes.check_extras(extras, {*others, *source}), set[str]()
-    if (stops := np.asarray(others.get("episode_ends", []))).size and stops.max() == count > 1:
-        others["episode_ends"] = np.isin(np.arange(count) + 1, stops)  # As in Diffusion Policy.
-    flags, later = _flags(others, extras), set[str]()
-    if "next_observations" in source:
-        later = {f"next_{name}" for name in ("observations", *extras)} & {*source}
-    names = {*_REQUIRED, *extras, *flags, *later}
-    arrays = {n: _checked(n, ChainMap(others, source)[n], count, left_out) for n in sorted(names)}  # type: ignore[arg-type]
-    unread = {name for name, values in others.items() if values.shape[:1] == (count,)}
-    left_out |= {name for name in unread - names if name.split("/")[0] not in names}
+    arrays = _Arrays(source, extras)
 
-    terminated, ends = _ends(flags, extras, count)
-    observations, following = arrays["observations"], arrays.get("next_observations")
-    if following is not None:
-        map_arrays(functools.partial(_mark_jumps, ends), observations, following)
-    elif count and not ends.any() and episode_length is None:
+    ends = _ends(arrays.flags, arrays.extras, arrays.count)
+    if arrays.has_next_observations:
+        mark_jumps = functools.partial(_mark_jumps, ends.is_last)
+        map_arrays(mark_jumps, arrays.by_name["observations"], arrays.by_name["next_observations"])
+    elif arrays.count and not ends.is_last.any() and episode_length is None:
         raise ValueError(
             "source marks no end of an episode and has no next_observations. Pass episode_length, "
-            f"which is {count} if it is one episode. Its unread arrays are {sorted(left_out)}."
+            f"which is {arrays.count} if it is one episode. Its unread arrays are "
+            f"{sorted(arrays.left_out)}."
         )
-    episodes.warn_of(left_out)
+    episodes.warn_of(arrays.left_out)
     if episode_length is not None:
-        length = checks.positive_int("episode_length", episode_length)
-        for start, stop in itertools.pairwise([0, *np.flatnonzero(ends) + 1, count]):
-            ends[start + length - 1 : stop : length] = True
-    stops = np.flatnonzero(ends | (np.arange(count) == count - 1)) + 1
-    kept = {name: arrays[name] for name in (*_REQUIRED, *extras)}
+        _mark_every(ends.is_last, checks.positive_int("episode_length", episode_length))
 
-    def read(start: int, stop: int) -> Episode:
-        rows = slice(start, stop)
-        own = map_arrays(lambda x: np.asarray(x[rows]), kept)
-        for name in own.keys() & {name.removeprefix("next_") for name in later}:
-            last = map_arrays(lambda x: x[stop - 1 : stop], arrays[f"next_{name}"])
-            own[name] = map_arrays(_joined, own[name], last)
-        seen, actions, rewards = (own.pop(name) for name in _REQUIRED)
-        if following is None and "is_last" in flags and flags.keys() <= _RLDS:
-            steps = {name: np.asarray(values[rows]) for name, values in flags.items()}
-            steps |= {"observation": seen, "action": actions, "reward": rewards, **own}
-            return rlds.episode_of(steps, f"In the episode from row {start}, ", extras, last_step)
-        step = actions, episodes.column(rewards), terminated[rows], ends[rows] & ~terminated[rows]
-        return Episode(seen, *step, own, following is not None)
+    is_final_row = np.arange(arrays.count) == arrays.count - 1
+    all_rows = episodes.slices(ends.is_last | is_final_row)
+    last_observations = len(all_rows) if arrays.has_next_observations else 0
+    totals = Totals(episodes=len(all_rows), frames=arrays.count + last_observations)
+    all_episodes = (arrays.episode(rows, ends, last_step) for rows in all_rows)
+    return loader.load(all_episodes, max_length, replay, environment, options, totals)
 
-    read_all = itertools.starmap(read, itertools.pairwise([0, *stops.tolist()]))
-    size = len(stops), count + len(stops) * (following is not None)
-    return loader.load(read_all, max_length, replay, environment, options, size)
+
+class _Ends(NamedTuple):
+    """A bool for each row."""
+
+    is_terminal: np.ndarray
+    is_last: np.ndarray
+    """Whether the row is the last of its episode."""
+
+
+class _Arrays:
+    """The arrays of a source, sorted by what they are for. Those in a file stay there."""
+
+    def __init__(self, source: Mapping[str, Any], extras: Iterable[str]) -> None:
+        self.count = len(np.atleast_1d(source["rewards"]))
+        others = dict(_other_arrays(source))
+        extras = episodes.check_extras(extras, {*others, *source})
+        self.extras = [name for name in extras if name not in _REQUIRED]  # Those are kept anyway.
+
+        # Diffusion Policy's `episode_ends` has no flags, but the index after each episode.
+        stops = np.asarray(others.get("episode_ends", []))
+        if stops.size and self.count > 1 and stops.max() == self.count:
+            others["episode_ends"] = np.isin(np.arange(self.count) + 1, stops)
+        self.flags = _flags(others, self.extras)
+
+        self.has_next_observations = "next_observations" in source
+        self._with_next: list[str] = []
+        """The arrays that have a `next_<name>`, which gives them a row after an episode's end."""
+        if self.has_next_observations:
+            self._with_next = [x for x in ("observations", *self.extras) if f"next_{x}" in source]
+
+        used = {*_REQUIRED, *self.extras, *self.flags, *[f"next_{x}" for x in self._with_next]}
+        self.left_out: set[str] = set()
+        self.by_name: dict[str, Nest] = {}
+        for name in sorted(used):
+            values = others[name] if name in others else source[name]
+            self.by_name[name] = _checked(name, values, self.count, self.left_out)
+        for name, values in others.items():
+            is_used = name in used or name.split("/")[0] in used
+            if not is_used and values.shape[:1] == (self.count,):
+                self.left_out.add(name)
+
+    def episode(self, rows: slice, ends: _Ends, last_step: str | None) -> Episode:
+        extras = {name: self._read(name, rows) for name in self.extras}
+        observation = self._read("observations", rows)
+        action = self._read("actions", rows)
+        reward = self._read("rewards", rows)
+        has_flags_of_rlds = "is_last" in self.flags and self.flags.keys() <= _RLDS
+        if has_flags_of_rlds and not self.has_next_observations:
+            steps = {name: np.asarray(values[rows]) for name, values in self.flags.items()}
+            steps |= {"observation": observation, "action": action, "reward": reward, **extras}
+            where = f"In the episode from row {rows.start}, "
+            return rlds.episode_of(steps, where, self.extras, last_step)
+        return Episode(
+            observation=observation,
+            action=action,
+            reward=episodes.column(reward),
+            terminated=ends.is_terminal[rows],
+            truncated=ends.is_last[rows] & ~ends.is_terminal[rows],
+            extras=extras,
+            has_last_observation=self.has_next_observations,
+        )
+
+    def _read(self, name: str, rows: slice) -> Nest:
+        values = map_arrays(lambda x: np.asarray(x[rows]), self.by_name[name])
+        if name not in self._with_next:
+            return values
+        last = map_arrays(lambda x: x[rows.stop - 1 : rows.stop], self.by_name[f"next_{name}"])
+        return map_arrays(_joined, values, last)
 
 
 def _other_arrays(group: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Yields the path and values of each array but the observations, actions and rewards."""
     for name in group.keys() - {*_REQUIRED, "next_observations"}:
         with contextlib.suppress(ValueError):  # An .npz file does not unpickle its objects.
-            if isinstance(values := group[name], Mapping):
+            values = group[name]
+            if isinstance(values, Mapping):
                 yield from _other_arrays(values, f"{prefix}{name}/")
             else:
                 yield f"{prefix}{name}", values if hasattr(values, "shape") else np.asarray(values)
 
 
 def _flags(others: dict[str, Any], extras: list[str]) -> dict[str, Any]:
-    """Returns the arrays that tell of episodes. What `extras` names is data, but for a discount."""
+    """Returns the arrays that tell of episodes.
+
+    An array that `extras` names is data, and no flag. Only a discount may be both. Beside an array
+    of terminals, a mask in `extras` is clearly data. Any other such name could be either.
+    """
     flags = {n: x for n, x in others.items() if n in _TERMINALS + _TIMEOUTS + _ENDS + _STARTS}
     flags |= {n: x for n, x in others.items() if n in _MASKS and x.shape[1:] in ((), (1,))}
-    data = {*extras} & flags.keys() - {"discount", "discounts"}
-    has_terminals = not (flags.keys() - data).isdisjoint(_TERMINALS)
-    if unclear := sorted(data - {"mask", "masks"} if has_terminals else data):
+    data = (set(extras) & flags.keys()) - {"discount", "discounts"}
+    has_terminals = any(name in flags and name not in data for name in _TERMINALS)
+    unclear = sorted((data - {"mask", "masks"}) if has_terminals else data)
+    if unclear:
         raise ValueError(
             f"extras has {unclear[0]!r}, which is also a usual name of a flag. Rename the array to "
             "keep it as data. If it is that flag too, keep it under both names."
@@ -130,7 +184,7 @@ def _flags(others: dict[str, Any], extras: list[str]) -> dict[str, Any]:
     return {name: values for name, values in flags.items() if values.shape and name not in data}
 
 
-def _checked(name: str, nest: Any, count: int, left_out: set[str]) -> Any:
+def _checked(name: str, nest: Nest, count: int, left_out: set[str]) -> Nest:
     """Returns a nest of arrays without its text. Those in a file stay there."""
 
     def check(values: Any) -> Any:
@@ -142,23 +196,24 @@ def _checked(name: str, nest: Any, count: int, left_out: set[str]) -> Any:
     return map_arrays(check, episodes.without_text(nest, name, left_out))
 
 
-def _ends(flags: dict[str, Any], extras: list[str], count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns which rows are terminals, and which are the last of their episodes."""
-
+def _ends(flags: dict[str, Any], extras: list[str], count: int) -> _Ends:
     def any_of(names: tuple[str, ...]) -> np.ndarray:
+        """Whether any of these flags is set in each row. A mask counts as set where it is 0."""
         found = np.zeros(count, bool)
         for name in flags.keys() & names:
-            if (values := episodes.column(flags[name])).ndim != 1:
+            values = episodes.column(flags[name])
+            if values.ndim != 1:
                 raise ValueError(f"{name} must have one number for each step, not {values.shape}.")
             found |= episodes.terminals_of(name, values, extras) if name in _MASKS else values != 0
         return found
 
     ends = any_of(_TERMINALS + _TIMEOUTS + _ENDS)
     ends[:-1] |= any_of(_STARTS)[1:]
-    if flags.keys() & _MASKS:  # They come first: OGBench's `terminals` are only ends.
-        return any_of(_MASKS), ends if ends.any() else any_of(_MASKS)
+    if flags.keys() & _MASKS:  # A mask overrules `terminals`, which in OGBench marks every end.
+        is_terminal = any_of(_MASKS)
+        return _Ends(is_terminal, is_last=ends if ends.any() else is_terminal.copy())
     if flags.keys() & _TERMINALS:
-        return any_of(_TERMINALS), ends
+        return _Ends(any_of(_TERMINALS), ends)
     names = sorted((flags.keys() & _ENDS) - {"is_last"})
     if names and not flags.keys() & _TIMEOUTS:
         warnings.warn(
@@ -166,22 +221,33 @@ def _ends(flags: dict[str, Any], extras: list[str], count: int) -> tuple[np.ndar
             "Add an array timeouts if it has those, or name the array terminals if it has none.",
             stacklevel=3,
         )
-    return any_of(_ENDS) & ~any_of(_TIMEOUTS), ends
+    return _Ends(any_of(_ENDS) & ~any_of(_TIMEOUTS), ends)
 
 
-def _mark_jumps(ends: np.ndarray, seen: Any, following: Any) -> None:
-    """Sets `ends` where the next observation, as it would be stored, is not the next row's."""
-    if following.shape != seen.shape:
-        raise ValueError(f"next_observations has shape {following.shape}, not {seen.shape}.")
+def _mark_every(ends: np.ndarray, length: int) -> None:
+    """Sets `ends` wherever an episode has had `length` steps."""
+    for start, stop in itertools.pairwise([0, *np.flatnonzero(ends) + 1, len(ends)]):
+        ends[start + length - 1 : stop : length] = True
+
+
+def _mark_jumps(ends: np.ndarray, observations: np.ndarray, next_observations: np.ndarray) -> None:
+    """Sets `ends` where a row's next observation is not the observation of the next row."""
+    if next_observations.shape != observations.shape:
+        raise ValueError(
+            f"next_observations has shape {next_observations.shape}, not {observations.shape}."
+        )
     for start in range(0, len(ends) - 1, _ROWS_AT_ONCE):
-        later = np.asarray(seen[start + 1 : start + 1 + _ROWS_AT_ONCE])
-        told = np.asarray(following[start : start + len(later)])
-        if later.dtype.kind == told.dtype.kind == "f":
-            stored = f"f{min(later.itemsize, told.itemsize, 4)}"
-            later, told = later.astype(stored, copy=False), told.astype(stored, copy=False)
-        unequal = np.flatnonzero(later != told)
-        unequal = unequal[~(np.isnan(later.flat[unequal]) & np.isnan(told.flat[unequal]))]
-        ends[start + unequal // max(later[0].size, 1)] = True
+        of_next_rows = np.asarray(observations[start + 1 : start + 1 + _ROWS_AT_ONCE])
+        expected = np.asarray(next_observations[start : start + len(of_next_rows)])
+        if of_next_rows.dtype.kind == expected.dtype.kind == "f":
+            # They are compared in the narrower of their types, and at most in the stored float32.
+            dtype = f"f{min(of_next_rows.itemsize, expected.itemsize, 4)}"
+            of_next_rows = of_next_rows.astype(dtype, copy=False)
+            expected = expected.astype(dtype, copy=False)
+        unequal = np.flatnonzero(of_next_rows != expected)
+        are_both_nan = np.isnan(of_next_rows.flat[unequal]) & np.isnan(expected.flat[unequal])
+        elements_in_row = max(of_next_rows[0].size, 1)
+        ends[start + unequal[~are_both_nan] // elements_in_row] = True
 
 
 def _joined(seen: np.ndarray, last: np.ndarray) -> np.ndarray:

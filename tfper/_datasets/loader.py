@@ -6,70 +6,100 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import tensorflow as tf
 
+from tfper._buffer.methods import core_of
 from tfper._buffer.replay import PrioritizedReplay
-from tfper._datasets.episodes import Episode, map_arrays
+from tfper._datasets.episodes import Episode, Totals, map_arrays
 from tfper._episodes import flags as f
 from tfper._inputs import Options
 from tfper._inputs.frame_stack import as_stack
+from tfper._inputs.keywords import SourceOptions
 from tfper._inputs.leaves import check_type
 from tfper._sending.sender import Sender
 from tfper._sources import frames
+from tfper._types import Nest, TensorLike
 
 
 def load(
     episodes: Iterable[Episode],
     max_length: int | None,
-    replay: PrioritizedReplay | None,
+    buffer: PrioritizedReplay | None,
     environment: int,
-    options: dict[str, Any],
-    size: tuple[int, int] | None = None,
+    options: SourceOptions,
+    totals: Totals | None = None,
 ) -> PrioritizedReplay:
-    """Adds episodes to `replay`, or to a new buffer, and returns that.
+    """Adds episodes to `buffer`, which is the user's `replay`, or to a new one. Returns that.
 
-    A new buffer without `max_length` is just large enough, and `replay` must be. If the source does
-    not know its `size` in episodes and frames, they are counted on their way into a temporary file.
+    A new buffer without `max_length` is just large enough, and the user's must be. If the source
+    does not know its `totals`, the episodes are counted on their way into a temporary file.
     """
-    frames.check_arguments(replay, max_length, options, PrioritizedReplay)
-    if replay is None and environment != 0:
+    frames.check_options(options)
+    if buffer is not None:
+        frames.check_target(buffer, (PrioritizedReplay,), max_length, options)
+    elif environment != 0:
         raise ValueError("environment names one of replay's. Pass replay, or leave it out.")
     episodes = iter(episodes)
-    if (first := next(episodes, None)) is None:
+    first = next(episodes, None)
+    if first is None:
         raise ValueError("source is empty. It needs at least one episode.")
-    spec, episodes = _spec_of(first), itertools.chain([first], episodes)
+    spec = _spec_of(first)
+    episodes = itertools.chain([first], episodes)
+
     with tempfile.TemporaryFile() as file:
-        if max_length is None and size is None:
-            episodes, size = _counted(episodes, file)
-        num_episodes, num_frames = size or (0, 0)
-        if replay is None:  # Frames lead up to a stack that begins in mid-episode.
-            spare = num_episodes * (as_stack(options.get("frame_stack") or 1).size - 1)
-            length = num_frames + spare if max_length is None else max_length
-            replay = frames.new_buffer(spec, 1, length, options)
-        count = replay._adder.environments.count
-        if not 0 <= environment < count:
-            raise ValueError(f"environment must be from 0 to {count - 1}.")
-        # Stacks are checked by the buffer, which must then get one episode at a time.
-        most = 0 if replay._options.frame_stack else replay._adder.max_block_length(1)
-        sender = Sender(replay, None if count == 1 else [environment], most - 1)
-        frames.check_buffer(sender, spec, map_arrays(lambda x: np.asarray(x).dtype, first[:2]))
-        if max_length is None and num_frames > (room := replay.max_length):
+        needed = 0  # With `max_length`, the user has asked for only the newest frames.
+        if max_length is None:
+            if totals is None:
+                episodes, totals = _counted(episodes, file)
+            needed = totals.frames
+            max_length = needed + _spare_frames(totals, options)
+        if buffer is None:
+            buffer = frames.new_buffer(spec, 1, max_length, options)
+
+        core = core_of(buffer)
+        # The buffer checks stacks itself, and must then get one episode at a time.
+        most = 0 if core.options.frame_stack else core.adder.max_block_length(1)
+        sender = Sender(buffer, _only(environment, core.adder.environments.count), most - 1)
+        dtypes = map_arrays(lambda x: np.asarray(x).dtype, (first.observation, first.action))
+        frames.check_buffer(sender, spec, dtypes)
+        if needed > buffer.max_length:
             raise ValueError(
-                f"source has {num_frames:,} frames, but replay holds {room:,} per environment. "
-                "Build it with a larger max_length, or load a part of source."
+                f"source has {needed:,} frames, but replay holds {buffer.max_length:,} per "
+                "environment. Build it with a larger max_length, or load a part of source."
             )
-        lengths = {n: map_arrays(len, x) for n, x in first.extras.items()}
-        step_fields = {n for n, x in lengths.items() if len(first.reward) in tf.nest.flatten(x)}
-        _add(episodes, sender, most, step_fields | {*frames.STANDARD_FIELDS[1:]})
-    return replay
+        _add(episodes, sender, most, _step_fields(first))
+    return buffer
 
 
-def _spec_of(episode: Episode) -> dict[str, Any]:
-    def spec_of(name: str, values: Any) -> tf.TensorSpec:
-        if (values := np.asarray(values)).dtype.kind not in "biufc" or not values.ndim:
+def _spare_frames(totals: Totals, options: SourceOptions) -> int:
+    """An episode whose first stack is not padded needs a frame for each of its older images."""
+    stack = as_stack(options.get("frame_stack") or 1)
+    return totals.episodes * (stack.size - 1)
+
+
+def _only(environment: int, count: int) -> list[int] | None:
+    """Returns the argument `environments` that selects one of a buffer's `count`."""
+    if not 0 <= environment < count:
+        raise ValueError(f"environment must be from 0 to {count - 1}.")
+    return None if count == 1 else [environment]
+
+
+def _step_fields(episode: Episode) -> set[str]:
+    """Returns the fields that have a row for each step, and none for the last observation."""
+    names = set(frames.STANDARD_FIELDS) - {"observation"}
+    for name, nest in episode.extras.items():
+        if len(episode.reward) in tf.nest.flatten(map_arrays(len, nest)):
+            names.add(name)
+    return names
+
+
+def _spec_of(episode: Episode) -> dict[str, Nest]:
+    def spec_of(name: str, values: TensorLike) -> tf.TensorSpec:
+        values = np.asarray(values)
+        if values.dtype.kind not in "biufc" or not values.ndim:
             raise TypeError(f"In episode 0, {name} must be arrays of numbers, with a row a step.")
         return frames.spec_for(values.shape[1:], values.dtype)
 
@@ -78,15 +108,17 @@ def _spec_of(episode: Episode) -> dict[str, Any]:
     return spec | frames.frame_spec(spec["observation"], spec["action"], reward)
 
 
-def _counted(episodes: Iterable[Episode], file: IO[bytes]) -> tuple[Iterator[Episode], Any]:
+def _counted(episodes: Iterable[Episode], file: IO[bytes]) -> tuple[Iterator[Episode], Totals]:
     """Returns the same episodes, read back from `file`, and the counts of episodes and frames."""
-    count = num_frames = 0
+    count = 0
+    num_frames = 0
     for episode in episodes:
         pickle.dump(episode, file, pickle.HIGHEST_PROTOCOL)
-        count, num_frames = count + 1, num_frames + episode.num_frames
+        count += 1
+        num_frames += episode.num_frames
         _show(f"Read {count:,} episodes")
     file.seek(0)
-    return (pickle.load(file) for _ in range(count)), (count, num_frames)
+    return (pickle.load(file) for _ in range(count)), Totals(count, num_frames)
 
 
 def _add(episodes: Iterable[Episode], sender: Sender, most: int, step_fields: set[str]) -> None:
@@ -95,8 +127,9 @@ def _add(episodes: Iterable[Episode], sender: Sender, most: int, step_fields: se
     If an episode is malformed, those before it are added, and nothing of it is. `step_fields`
     are those that have no value with an episode's last observation.
     """
-    sink, done = sender.sink, 0
-    sink.declare(step_fields - {*frames.STANDARD_FIELDS})
+    sink = sender.sink
+    done = 0
+    sink.declare(step_fields=step_fields - {*frames.STANDARD_FIELDS})
     sink.flush(sender.environments)
 
     def flush() -> None:
@@ -108,8 +141,9 @@ def _add(episodes: Iterable[Episode], sender: Sender, most: int, step_fields: se
 
     def write(arrays: list[np.ndarray], count: int) -> None:
         if count > sender.chunk.flags.size:
-            sender.chunk = sender.new_chunk(count, sender.chunk.numbers)
-        chunk, size = sender.chunk, sender.chunk.counts[0]
+            sender.chunk = sender.new_chunk(count)
+        chunk = sender.chunk
+        size = sender.chunk.counts[0]
         for target, array in zip([*chunk.leaves, chunk.flags], arrays, strict=True):
             target[0, size : size + len(array)] = array
             target[0, size + len(array) : size + count] = 0  # The boundary frame, if any.
@@ -118,12 +152,13 @@ def _add(episodes: Iterable[Episode], sender: Sender, most: int, step_fields: se
     try:
         for episode in episodes:
             leaves, flags = _check(sink.options, episode, done, step_fields)
-            count, actions = len(flags), episode.action
+            count = len(flags)
+            actions = episode.action
             if isinstance(actions, np.ndarray) and actions.dtype.kind in "iu" and actions.size:
-                sink.declare((), [int(actions.min()), int(actions.max())])
+                sink.declare(actions=[int(actions.min()), int(actions.max())])
             if sender.chunk.counts[0] + count > most:
                 flush()
-            sender.take(write, [*leaves, flags], count)
+            sender.run_locked(write, [*leaves, flags], count)
             done += 1
     finally:
         if done:
@@ -132,9 +167,12 @@ def _add(episodes: Iterable[Episode], sender: Sender, most: int, step_fields: se
         _show("")
 
 
-def _check(options: Options, episode: Episode, number: int, step_fields: set[str]) -> Any:
+def _check(
+    options: Options, episode: Episode, number: int, step_fields: set[str]
+) -> tuple[list[np.ndarray], np.ndarray]:
     """Returns an episode's flat fields, and the known flags of its frames."""
-    steps, fields = len(episode.reward), options.fields
+    steps = len(episode.reward)
+    fields = options.fields
     try:
         leaves = fields.leaves(episode.fields())
     except ValueError as error:

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Unpack
 
 from tfper._buffer.replay import PrioritizedReplay
 from tfper._datasets import episodes, loader
-from tfper._datasets.episodes import Episode
+from tfper._datasets.episodes import Episode, Totals
+from tfper._inputs.keywords import SourceOptions
 
-NAMES = "observations", "actions", "rewards", "terminations", "truncations"
+_NAMES = "observations", "actions", "rewards", "terminations", "truncations"
 
 
 def from_minari(
@@ -18,7 +19,7 @@ def from_minari(
     replay: PrioritizedReplay | None = None,
     environment: int = 0,
     extras: Iterable[str] = (),
-    **options: Any,
+    **options: Unpack[SourceOptions],
 ) -> PrioritizedReplay:
     """Returns a buffer in which every step of a Minari data set can be drawn.
 
@@ -40,9 +41,9 @@ def from_minari(
     left_out: set[str] = set()
 
     def read(episode: Any, number: int) -> Episode:
-        if missing := [name for name in NAMES if not hasattr(episode, name)]:
+        if missing := [name for name in _NAMES if not hasattr(episode, name)]:
             raise ValueError(f"Episode {number} has no {missing[0]}. Pass Minari's episodes.")
-        parts = [episodes.without_text(getattr(episode, name), name, left_out) for name in NAMES]
+        parts = [episodes.without_text(getattr(episode, name), name, left_out) for name in _NAMES]
         observations, actions, rewards, terminated, truncated = parts
         infos: Mapping[str, Any] = getattr(episode, "infos", None) or {}
         kept = {name: infos[name] for name in episodes.check_extras(extras, infos)}
@@ -50,11 +51,19 @@ def from_minari(
             if not infos.get(f"_{name}", [True])[-1]:
                 kept[name] = episodes.map_arrays(lambda x: x[: len(rewards)], kept[name])
         left_out.update(infos.keys() - {*kept, *[f"_{name}" for name in infos]})
-        ends = episodes.flags(terminated), episodes.flags(truncated)
-        return Episode(observations, actions, episodes.column(rewards), *ends, kept)
+        return Episode(
+            observation=observations,
+            action=actions,
+            reward=episodes.column(rewards),
+            terminated=episodes.flags(terminated),
+            truncated=episodes.flags(truncated),
+            extras=kept,
+        )
 
-    count, steps = (getattr(source, f"total_{name}", 0) for name in ("episodes", "steps"))
-    read_all, size = map(read, source, itertools.count()), (count, steps + count) if count else None
-    replay = loader.load(read_all, max_length, replay, environment, options, size)
+    totals = None
+    if count := getattr(source, "total_episodes", 0):  # A plain iterable does not know its size.
+        totals = Totals(episodes=count, frames=getattr(source, "total_steps", 0) + count)
+    all_episodes = map(read, source, itertools.count())
+    buffer = loader.load(all_episodes, max_length, replay, environment, options, totals)
     episodes.warn_of(left_out)
-    return replay
+    return buffer

@@ -1,7 +1,7 @@
 """Reads the episodes of an RLDS data set."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +10,8 @@ from tfper._buffer.replay import PrioritizedReplay
 from tfper._datasets import episodes, loader
 from tfper._datasets.episodes import Episode
 from tfper._inputs import checks
+from tfper._inputs.keywords import SourceOptions
+from tfper._types import Nest
 
 _REQUIRED = "observation", "action", "reward", "is_last"
 _OPTIONAL = "is_first", "is_terminal", "discount"
@@ -24,7 +26,7 @@ def from_rlds(
     environment: int = 0,
     extras: Iterable[str] = (),
     last_step: str | None = None,
-    **options: Any,
+    **options: Unpack[SourceOptions],
 ) -> PrioritizedReplay:
     """Like `from_minari`, for a `tf.data.Dataset` of RLDS episodes, each with a dataset of "steps".
 
@@ -43,13 +45,16 @@ def from_rlds(
         raise TypeError('source must be a tf.data.Dataset of episodes, each with "steps".')
     step_spec = spec["steps"].element_spec
     if missing := [name for name in _REQUIRED if name not in step_spec]:
-        raise ValueError(f"The steps of source have no {missing[0]}. They need {_REQUIRED}.")
+        raise ValueError(
+            f"The steps of source have no {missing[0]}. Map each step to a dict that has "
+            f"{', '.join(_REQUIRED)}."
+        )
     extras = episodes.check_extras(extras, step_spec)
     kept = step_spec.keys() & {*_REQUIRED, *_OPTIONAL, *extras}
     left_out = step_spec.keys() - kept
 
     @tf.autograph.experimental.do_not_convert
-    def select(step: Any) -> dict[str, Any]:
+    def select(step: dict[str, Nest]) -> dict[str, Nest]:
         return {name: episodes.without_text(step[name], name, left_out) for name in kept}
 
     select(step_spec)
@@ -70,9 +75,14 @@ def from_rlds(
     return loader.load(read(), max_length, replay, environment, options)
 
 
-def episode_of(steps: dict[str, Any], where: str, extras: list[str], last_step: Any) -> Episode:
-    is_last, rewards = episodes.flags(steps["is_last"]), episodes.column(steps["reward"])
-    is_first, is_terminal = (episodes.flags(steps.get(n, 0 * is_last)) for n in _OPTIONAL[:2])
+def episode_of(
+    steps: dict[str, Nest], where: str, extras: list[str], last_step: str | None
+) -> Episode:
+    """Returns the episode that has these steps. An error message begins with `where`."""
+    rewards = episodes.column(steps["reward"])
+    is_last = episodes.flags(steps["is_last"])
+    is_first = episodes.flags(steps.get("is_first", np.zeros_like(is_last)))
+    is_terminal = episodes.flags(steps.get("is_terminal", np.zeros_like(is_last)))
     if is_last[:-1].any() or is_first[1:].any():
         raise ValueError(f"{where}is_first or is_last is set in mid-episode. Split it there.")
     # An episode whose recording was cut off has no such last step, and lacks its last observation.
@@ -82,12 +92,19 @@ def episode_of(steps: dict[str, Any], where: str, extras: list[str], last_step: 
             f"{where}the last step has the reward {rewards[-1]}, which RLDS says to ignore. Pass "
             'last_step="transition" to keep it, or last_step="observation" to drop it.'
         )
-    count = len(is_last) - is_whole
+    count = len(is_last) - 1 if is_whole else len(is_last)
     own = tf.nest.map_structure(lambda x: x[:count], steps)
     before_terminal = np.append(is_terminal[1:], False)[:count]
     terminated = is_terminal if last_step == "transition" else before_terminal
     if "discount" in steps:
         terminated = terminated | episodes.terminals_of("discount", own["discount"], extras, where)
     truncated = (np.arange(count) == count - 1) & is_last[-1] & ~terminated
-    step = own["action"], rewards[:count], terminated, truncated
-    return Episode(steps["observation"], *step, {name: own[name] for name in extras}, is_whole)
+    return Episode(
+        observation=steps["observation"],
+        action=own["action"],
+        reward=rewards[:count],
+        terminated=terminated,
+        truncated=truncated,
+        extras={name: own[name] for name in extras},
+        has_last_observation=is_whole,
+    )

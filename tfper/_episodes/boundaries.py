@@ -17,16 +17,14 @@ class Boundaries:
         rows, length = ends.shape.as_list()
         real = tf.range(length) < steps[:, None]
         ends &= real
-        ends_so_far = tf.cast(ends, tf.int32)
-        for shift in (1 << doubling for doubling in range((length - 1).bit_length())):
-            earlier = tf.pad(ends_so_far[:, :-shift], [[0, 0], [shift, 0]])
-            ends_so_far = ops.materialize(ends_so_far + earlier)  # XLA's cumsum can be quadratic.
+        ends_so_far = ops.scan_columns(tf.add, tf.cast(ends, tf.int32), identity=0)
         self.steps = steps + ends_so_far[:, -1]
         """How many frames each row has, boundary frames included."""
 
         # The last frame that a step brings is its boundary frame if it has one, and else itself.
         lasts = tf.range(rows)[:, None] * 2 * length + tf.range(length) + ends_so_far
-        lasts, ends = tf.reshape(lasts, [-1]), tf.reshape(ends, [-1])
+        lasts = tf.reshape(lasts, [-1])
+        ends = tf.reshape(ends, [-1])
         sources = tf.range(rows * length)
         empty = tf.zeros([2 * rows * length], tf.int32)
         self._sources = scatters.scatter(empty, lasts - tf.cast(ends, tf.int32), sources)

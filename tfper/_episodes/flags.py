@@ -28,24 +28,30 @@ STORED = START | BREAK | END | TERMINAL | BOUNDARY
 UNSURE = 32
 """Its sender cannot know whether it is a reset step. Only the receiver sees this flag."""
 FIRST = 128
-"""The frame is known to hold an episode's first observation. Only its own add sees this flag."""
+"""The frame is known to hold an episode's first observation, as a START after a break may not.
+This flag is not stored."""
 LAST = 256
-"""No frame of its episode can follow it. Only its own add sees this flag."""
+"""No frame of its episode can follow it: it is a BOUNDARY, or an END in a stream without those.
+This flag is not stored."""
 
 # These are kept only for each environment's newest frame.
 BREAK_AHEAD = 64
 """The next frame comes after a break."""
 FROM_SOURCE = 512
-"""It was not added by hand. A clear or a restore forgets this."""
+"""A `Sender` has added it, and not the user by hand. A clear or a restore forgets this."""
 RECORDED = 1024
 """Its source stores the boundary frames itself, so no other sender will bring its reset step."""
 RESET_AHEAD = 2048
-"""The last frame by hand was an end, and a source's frames have come before its reset step."""
-INTERRUPTED = 4096
-"""A restore, a clear or a copy has come since. The next frame by hand comes after a break."""
-INTERRUPTED_END = 8192
-"""When that came, the adds by hand owed a reset step. They may yet bring it."""
+"""The last frame by hand was an end, and its reset step is still to come. A source has added
+frames in between."""
+RESTORED = 4096
+"""The buffer has since been restored, cleared or copied into. The next frame by hand comes after
+a break."""
+RESET_BEFORE_RESTORE = 8192
+"""Before that restore, the last frame by hand was an end. The next may be its reset step.
+`continue_episodes` takes back this flag and RESTORED, but not RESET_AHEAD."""
 NEWEST = STORED | FROM_SOURCE | RECORDED | RESET_AHEAD
+"""The flags that an add keeps for its last frame. The others above are set between two adds."""
 
 
 def has(flags: tf.Tensor, bits: int) -> tf.Tensor:

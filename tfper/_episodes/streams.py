@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
+from tfper._episodes import resets
 from tfper._inputs import Options
 
-FIRST_STEP, LAST_STEP = 0, 2  # TF-Agents' `StepType` values.
+FIRST_STEP, MID_STEP, LAST_STEP = range(3)  # TF-Agents' `StepType` values.
 
 Values = Sequence[tf.Tensor] | Mapping[int, tf.Tensor]
 """The fields of a batch of frames, by their index in the flattened spec."""
@@ -31,9 +32,9 @@ class NextStep:
         terminated, truncated = (_per_frame(values[i]) for i in self.fields)
         return terminated | truncated, terminated
 
-    def boundaries(self, values: Values, after_end: tf.Tensor) -> tf.Tensor:
-        """Whether a frame is a boundary frame, provided that it is no end itself."""
-        return after_end
+    def boundaries(self, values: Values, after_end: tf.Tensor, is_end: tf.Tensor) -> tf.Tensor:
+        """Whether a frame is a boundary frame."""
+        return resets.is_reset_step(after_end, is_end)
 
     def firsts(self, values: Values, after_episode: tf.Tensor) -> tf.Tensor:
         """Whether a frame is known to hold the first observation of an episode."""
@@ -45,7 +46,7 @@ class SameStep(NextStep):
 
     has_boundaries = False
 
-    def boundaries(self, values: Values, after_end: tf.Tensor) -> tf.Tensor:
+    def boundaries(self, values: Values, after_end: tf.Tensor, is_end: tf.Tensor) -> tf.Tensor:
         return tf.zeros_like(after_end)
 
 
@@ -59,8 +60,8 @@ class Trajectories(NextStep):
         end = _per_frame(tf.equal(next_step_type, LAST_STEP))
         return end, end & ~_per_frame(tf.not_equal(discount, tf.zeros_like(discount)))
 
-    def boundaries(self, values: Values, after_end: tf.Tensor) -> tf.Tensor:
-        return _per_frame(tf.equal(values[self.fields[0]], LAST_STEP))
+    def boundaries(self, values: Values, after_end: tf.Tensor, is_end: tf.Tensor) -> tf.Tensor:
+        return _per_frame(tf.equal(values[self.fields[0]], LAST_STEP)) & ~is_end
 
     def firsts(self, values: Values, after_episode: tf.Tensor) -> tf.Tensor:
         return _per_frame(tf.equal(values[self.fields[0]], FIRST_STEP))

@@ -1,10 +1,9 @@
 """Works out the episode flags of new frames, and stores them. No other part writes them."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tfper._episodes import flags as f
+from tfper._episodes import resets
 from tfper._episodes.flags import bit, has
 from tfper._episodes.streams import STREAMS, Values
 from tfper._inputs import Options
@@ -22,7 +21,7 @@ class EpisodeTracker:
     """
 
     def __init__(self, variables: Variables, options: Options) -> None:
-        self.stream = STREAMS[options.stream](options)
+        self.stream = STREAMS[options.stored_autoreset](options)
         # The names are those in checkpoints.
         self.stored = Array(variables, "marks", tf.uint8, [options.capacity], rows=options.capacity)
         shape = [options.batch_size]
@@ -34,19 +33,25 @@ class EpisodeTracker:
         flags = self.derive(values, lambda flags: plan.previous(flags, newest), known)
         if known is None:
             return flags
-        ahead = bit(_owes_reset(newest, f.FROM_SOURCE | f.RECORDED), f.RESET_AHEAD)
+        # If the last frame by hand was an end, a source's frames note that its reset step is due.
+        is_owed_by_hand = resets.is_due_after(newest, unless=f.FROM_SOURCE | f.RECORDED)
+        ahead = bit(is_owed_by_hand, f.RESET_AHEAD)
         return tf.where(has(known, f.FROM_SOURCE), flags | tf.repeat(ahead, plan.row_length), flags)
 
-    def derive(self, values: Values, previous: ops.Function, known: Any = None) -> tf.Tensor:
+    def derive(
+        self, values: Values, previous: ops.Function, known: tf.Tensor | None = None
+    ) -> tf.Tensor:
         """Returns the int32 flags of frames, from their fields and the frames before them.
 
-        `previous` maps the frames' flags, as far as they are derived, to those of the frames before
-        them. `known` has the flags that the fields cannot show, as a source or a copy brings them.
+        `previous` takes flags for all frames, and gives each frame those of the one before it.
+        `known` has the flags that the fields cannot show. A source or a copy brings those, and for
+        an add by hand it is None.
 
         END and TERMINAL come from a frame's own fields. A frame that is no END is a BOUNDARY if
         it is known to be one, or if its stream says so: by `step_type` in a `Trajectory`, after an
-        END and no break under "next_step", and never under "same_step". A frame by hand stays a
-        reset step though a change of sender breaks the stream before it. The rest follows:
+        END and no break under "next_step", and never under "same_step". After an END by hand, the
+        next frame by hand is its reset step even if a source's frames lie between. The other flags
+        follow from this table:
 
             before it comes   it is a BOUNDARY   START   BREAK   FIRST
             a break           either             yes     yes     no
@@ -60,17 +65,20 @@ class EpisodeTracker:
         """
         end, terminal = self.stream.ends(values)
         flags = bit(end, f.END) + bit(terminal, f.TERMINAL)
-        by_hand, known = known is None, tf.zeros_like(flags) if known is None else known
+        by_hand = known is None
+        if known is None:
+            known = tf.zeros_like(flags)
         flags += known & (f.FROM_SOURCE | f.RECORDED)
         before = previous(flags)
-        broken = has(before ^ known, f.BREAK_AHEAD | f.FROM_SOURCE) | has(known, f.BREAK)
+        has_other_sender = has(before ^ known, f.FROM_SOURCE)  # Just one of the two is by hand.
+        broken = has_other_sender | has(before, f.BREAK_AHEAD) | has(known, f.BREAK)
         if by_hand:
-            broken |= has(before, f.INTERRUPTED)
+            broken |= has(before, f.RESTORED)
         after_end = has(before, f.END)
 
-        resets = _owes_reset(before, f.RECORDED) if by_hand else after_end & ~broken
-        boundary = self.stream.boundaries(values, resets) | has(known, f.BOUNDARY)
-        boundary &= ~end
+        is_reset_due = resets.is_due_after(before) if by_hand else after_end & ~broken
+        boundary = self.stream.boundaries(values, is_reset_due, end)
+        boundary |= has(known, f.BOUNDARY) & ~end
         flags += bit(boundary, f.BOUNDARY) + bit(broken, f.BREAK)
 
         after_boundary = has(previous(flags), f.BOUNDARY)
@@ -94,21 +102,23 @@ class EpisodeTracker:
 
     def owes_reset(self) -> tf.Tensor:
         """Whether the next frame by hand may be a reset step, for each environment."""
-        return _owes_reset(tf.cast(self.newest.read(), tf.int32), f.RECORDED)
+        return resets.is_due_after(tf.cast(self.newest.read(), tf.int32))
 
-    def interrupt(self, chosen: tf.Tensor, owed_reset: tf.Tensor, by_copy: bool) -> None:
+    def mark_restored(self, chosen: tf.Tensor, owed_reset: tf.Tensor, by_copy: bool) -> None:
         """Makes the next frames of the chosen environments come after a break, from any sender.
 
-        `owed_reset` is what `owes_reset` gave before the restore, the clear or the copy. Frames
-        that mark their episodes' starts go on from their own buffer's, but not from a copy's.
+        It follows a restore, a clear or a copy. `owed_reset` is what `owes_reset` gave before that.
+        `Trajectory`s that are added by hand mark their episodes' starts, so they need the break
+        only after a copy, whose frames may be from other environments.
         """
         newest = self.newest.read()
         flags = tf.cast(newest, tf.int32) & ~f.FROM_SOURCE
         if by_copy or not self.stream.marks_starts:
-            flags |= f.INTERRUPTED | bit(owed_reset, f.INTERRUPTED_END)
+            flags |= f.RESTORED | bit(owed_reset, f.RESET_BEFORE_RESTORE)
         self.newest.assign(tf.where(chosen, tf.cast(flags, tf.uint32), newest))
 
-    def forget_interruption(self) -> None:
+    def forget_restore(self) -> None:
+        """Takes back RESTORED and RESET_BEFORE_RESTORE."""
         self.newest.assign(self.newest.read() & (f.NEWEST | f.BREAK_AHEAD))
 
     def same_episode(self, ring: Ring, windows: tf.Tensor) -> tf.Tensor:
@@ -122,7 +132,9 @@ class EpisodeTracker:
         stops = (tf.reshape(starts, tf.shape(windows)) | ~is_stored) & (steps > 0)
         return steps < tf.reduce_min(tf.where(stops, steps, tf.size(steps)), -1, keepdims=True)
 
-    def run_lengths(self, ring: Ring, slots: tf.Tensor, limit: Any, forwards: Any) -> tf.Tensor:
+    def run_lengths(
+        self, ring: Ring, slots: tf.Tensor, limit: tf.Tensor, forwards: tf.Tensor
+    ) -> tf.Tensor:
         """Counts the frames of each slot's episode that lie after it, or else before it.
 
         At least `limit` frames must be stored in that direction, and no more are counted. The loop
@@ -136,19 +148,13 @@ class EpisodeTracker:
 
             def look(done: tf.Tensor, limit: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
                 steps = tf.minimum(done + tf.range(_STEPS_AT_ONCE), ring.length - 1)
-                later = first[:, None] + stride[:, None] * steps
-                later += tf.where(later < 0, ring.capacity, 0)
-                later -= tf.where(later >= ring.capacity, ring.capacity, 0)
-                leaves = has(tf.gather(all_flags, ops.materialize(later)), f.START)
-                edges = tf.reduce_min(tf.where(leaves, steps, ring.length), 1)
+                visited = first[:, None] + stride[:, None] * steps
+                visited += tf.where(visited < 0, ring.capacity, 0)
+                visited -= tf.where(visited >= ring.capacity, ring.capacity, 0)
+                is_start = has(tf.gather(all_flags, ops.materialize(visited)), f.START)
+                edges = tf.reduce_min(tf.where(is_start, steps, ring.length), 1)
                 return done + _STEPS_AT_ONCE, tf.minimum(limit, edges)
 
             return tf.while_loop(lambda done, x: done < tf.reduce_max(x), look, (0, limit))[1]
 
         return self.stored.inspect(count, slots)
-
-
-def _owes_reset(flags: tf.Tensor, unless: int) -> tf.Tensor:
-    """Whether a reset step may be due after frames with these flags."""
-    has_ended = tf.equal(flags & (f.END | f.BREAK_AHEAD | unless), f.END)
-    return has_ended | has(flags, f.RESET_AHEAD | f.INTERRUPTED_END)

@@ -26,7 +26,7 @@ class Beta:
             ) from None
         self._source = source if changes else checks.non_negative("beta", source)
 
-    def follows(self, schedule: Any) -> bool:
+    def follows(self, schedule: object) -> bool:
         """Whether this is the variable or callable that it was made with."""
         is_same_method = inspect.ismethod(schedule) and schedule == self._source
         return schedule is self._source or is_same_method

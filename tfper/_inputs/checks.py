@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfper._types import Size, TensorLike
 from tfper._xla import ops
 
 MAX_RESULT_BYTES = 2**35
@@ -19,12 +20,13 @@ def static(value: Any) -> Any:
     """Returns a scalar as a Python value, unless it is known only when the graph runs."""
     if isinstance(value, tf.Variable) and tf.executing_eagerly():
         value = value.numpy()
-    elif tf.is_tensor(value) and (known := tf.get_static_value(value)) is not None:
-        value = known
+    elif tf.is_tensor(value):
+        known = tf.get_static_value(value)
+        value = value if known is None else known
     return value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value
 
 
-def positive_int(name: str, value: Any) -> int:
+def positive_int(name: str, value: object) -> int:
     return int_from(1, name, value)
 
 
@@ -38,7 +40,7 @@ def int_from(least: int, name: str, value: Any) -> int:
     return int(value)
 
 
-def count(name: str, value: Any) -> int | tf.Tensor:
+def count(name: str, value: Any) -> Size:
     """Like `positive_int`, but it may be known only when the graph runs."""
     if type(value) is int or not tf.is_tensor(static(value)):
         return positive_int(name, value)
@@ -49,7 +51,7 @@ def count(name: str, value: Any) -> int | tf.Tensor:
         return tf.cast(value, tf.int32)
 
 
-def non_negative(name: str, value: Any) -> float:
+def non_negative(name: str, value: object) -> float:
     value = static(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}.")
@@ -58,20 +60,21 @@ def non_negative(name: str, value: Any) -> float:
     return float(value)
 
 
-def fraction(name: str, value: Any, dtype: tf.DType) -> tf.Tensor:
+def fraction(name: str, value: TensorLike, dtype: tf.DType) -> tf.Tensor:
     """Returns a scalar from 0 to 1 as a tensor. Under XLA, a value out of range is clipped."""
-    if not tf.is_tensor(known := static(value)):
+    known = static(value)
+    if not tf.is_tensor(known):
         if isinstance(known, bool) or not isinstance(known, numbers.Real):
             raise TypeError(f"{name} must be one number, not {known!r}.")
         if not 0 <= float(known) <= 1:
             raise ValueError(f"{name} must be from 0 to 1, not {known}.")
         return tf.constant(float(known), dtype)
-    value = tf.reshape(reals(name, value, dtype), [])
-    with require((value >= 0) & (value <= 1), f"{name} must be from 0 to 1."):
-        return tf.clip_by_value(value, 0, 1)
+    scalar = tf.reshape(reals(name, value, dtype), [])
+    with require((scalar >= 0) & (scalar <= 1), f"{name} must be from 0 to 1."):
+        return tf.clip_by_value(scalar, 0, 1)
 
 
-def seed(name: str, value: Any) -> int:
+def seed(name: str, value: object) -> int:
     """Returns an int64. For None it is drawn, and so follows `tf.random.set_seed`."""
     if value is None:
         with tf.init_scope():
@@ -85,21 +88,23 @@ def seed(name: str, value: Any) -> int:
     return (value + 2**63) % 2**64 - 2**63
 
 
-def seed_pair(value: Any) -> tf.Tensor:
+def seed_pair(value: TensorLike) -> tf.Tensor:
     """Returns the argument `seed` of a stateless random op."""
-    if not (value := integers("seed", value)).shape.is_compatible_with([2]):
-        raise ValueError(f"seed must be a pair of integers such as [3, 0], not {value}.")
-    return tf.ensure_shape(value, [2])
+    pair = integers("seed", value)
+    if not pair.shape.is_compatible_with([2]):
+        raise ValueError(f"seed must be a pair of integers such as [3, 0], not {pair}.")
+    return tf.ensure_shape(pair, [2])
 
 
-def choice(name: str, value: Any, choices: Collection[Any]) -> Any:
+def choice(name: str, value: object, choices: Collection[Any]) -> Any:
     """Returns the one of `choices` that equals `value`."""
-    if value not in (choices := tuple(choices)):
+    choices = tuple(choices)
+    if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return choices[choices.index(value)]
 
 
-def integers(name: str, values: Any) -> tf.Tensor:
+def integers(name: str, values: TensorLike) -> tf.Tensor:
     """Returns integers of any type, in a tensor, an array or lists, as an int64 tensor."""
     if isinstance(values, list | tuple) and values and isinstance(values[0], bool | np.bool_):
         raise TypeError(f"{name} must be integers, not bool. For a mask, use np.flatnonzero.")
@@ -109,21 +114,22 @@ def integers(name: str, values: Any) -> tf.Tensor:
     return _cast(values, tf.int64)
 
 
-def broadcast(**arguments: Any) -> list[tf.Tensor]:
-    """Returns two arguments of integers as int64 tensors of one shape."""
-    (name, first), (other, second) = ((n, integers(n, x)) for n, x in arguments.items())
+def broadcast(keys: TensorLike, name: str, values: TensorLike) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns keys, and the integers of the argument `name`, as int64 tensors of one shape."""
+    keys = integers("keys", keys)
+    values = integers(name, values)
     try:
-        shape = tf.broadcast_static_shape(first.shape, second.shape)
+        shape = tf.broadcast_static_shape(keys.shape, values.shape)
     except ValueError:
         raise ValueError(
-            f"{other} has shape {second.shape}, but must broadcast against {name}, {first.shape}."
+            f"{name} has shape {values.shape}, but must broadcast against keys, {keys.shape}."
         ) from None
     if not shape.is_fully_defined():
-        shape = tf.broadcast_dynamic_shape(tf.shape(first), tf.shape(second))
-    return [tf.broadcast_to(x, shape) for x in (first, second)]
+        shape = tf.broadcast_dynamic_shape(tf.shape(keys), tf.shape(values))
+    return tf.broadcast_to(keys, shape), tf.broadcast_to(values, shape)
 
 
-def reals(name: str, values: Any, dtype: tf.DType = tf.float32) -> tf.Tensor:
+def reals(name: str, values: TensorLike, dtype: tf.DType = tf.float32) -> tf.Tensor:
     """Returns real numbers of any type as a tensor of `dtype`. Finite ones stay finite."""
     values = _to_tensor(name, values, tf.float64)
     if not (values.dtype.is_floating or values.dtype.is_integer):
@@ -136,7 +142,8 @@ def reals(name: str, values: Any, dtype: tf.DType = tf.float32) -> tf.Tensor:
 
 def one_for_each(name: str, values: tf.Tensor, others: str, like: tf.Tensor) -> tf.Tensor:
     """Returns `values` as a vector. They have the shape of `like`, or one more axis of size 1."""
-    shape, fits = like.shape, values.shape.is_compatible_with
+    shape = like.shape
+    fits = values.shape.is_compatible_with
     if shape.rank is not None and not (fits(shape) or fits([*shape, 1])):
         raise ValueError(
             f"{name} has shape {values.shape}, but needs one value for each of the {others}: shape "
@@ -149,7 +156,7 @@ def one_for_each(name: str, values: tf.Tensor, others: str, like: tf.Tensor) -> 
         return tf.reshape(values, [tf.size(like)])
 
 
-def for_each_frame(name: str, values: Any, like: Any) -> Any:
+def for_each_frame(name: str, values: Any, like: tf.Tensor | np.ndarray) -> tf.Tensor | np.ndarray:
     """Returns real numbers shaped like two axes of `like`. In eager mode an array stays one."""
     is_array = isinstance(values, np.ndarray) and values.dtype.kind in "iuf"
     if not (is_array and tf.executing_eagerly()):
@@ -160,7 +167,7 @@ def for_each_frame(name: str, values: Any, like: Any) -> Any:
     return values if isinstance(values, np.ndarray) else tf.ensure_shape(values, shape)
 
 
-def size_of(values: Any, axis: int) -> int | tf.Tensor:
+def size_of(values: tf.Tensor | np.ndarray, axis: int) -> Size:
     size = tf.TensorShape(values.shape).as_list()[axis]
     return tf.shape(values)[axis] if size is None else size
 
@@ -178,7 +185,7 @@ def shaped_like(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return ops.with_shape(result, like.shape.concatenate(rest))
 
 
-def result_fits(name: str, rows: Any, row_bytes: int) -> contextlib.AbstractContextManager[None]:
+def result_fits(name: str, rows: Size, row_bytes: int) -> contextlib.AbstractContextManager[None]:
     """Refuses an absurd result. A program that runs out of memory corrupts what it writes."""
     most = MAX_RESULT_BYTES // max(row_bytes, 1)
     if isinstance(rows, int) and rows <= most:
@@ -207,7 +214,7 @@ def require(condition: tf.Tensor, message: str | tf.Tensor) -> Iterator[None]:
         raise tf.errors.InvalidArgumentError(None, None, message)
 
 
-def _to_tensor(name: str, values: Any, python_dtype: tf.DType) -> tf.Tensor:
+def _to_tensor(name: str, values: TensorLike, python_dtype: tf.DType) -> tf.Tensor:
     if isinstance(values, tf.Tensor):
         return values
     try:

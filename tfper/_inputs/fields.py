@@ -9,14 +9,15 @@ import tensorflow as tf
 from tfper._inputs.leaves import Leaf, check_shape, check_type
 from tfper._inputs.packing import Packer
 from tfper._math import bits
+from tfper._types import FieldName, Nest
 
-_Path = tuple[Any, ...]
+Path = tuple[Any, ...]
 
 
 class Fields:
     """A `data_spec`, flattened in the order of `tf.nest`."""
 
-    def __init__(self, data_spec: Any, argument: str = "items") -> None:
+    def __init__(self, data_spec: Nest, argument: str = "items") -> None:
         """Error messages call what is checked against the spec `argument`."""
         refuse_spaces(data_spec)
         self._argument = argument
@@ -26,7 +27,8 @@ class Fields:
             raise ValueError("data_spec has no fields. Give at least one tf.TensorSpec.")
         self.paths = [path for path, _ in leaves]
         self.specs = [_storable(name_of("data_spec", path), spec) for path, spec in leaves]
-        is_flat = isinstance(data_spec, Mapping) and [(n,) for n in sorted(data_spec)] == self.paths
+        is_dict = isinstance(data_spec, Mapping)
+        is_flat = is_dict and self.paths == [(name,) for name in sorted(data_spec)]
         self._names = dict.fromkeys(path[0] for path in self.paths) if is_flat else None
         self._labels = [name_of(argument, path) for path in self.paths]
         self._dtypes = [np.dtype(spec.dtype.as_numpy_dtype) for spec in self.specs]
@@ -40,7 +42,7 @@ class Fields:
     def __hash__(self) -> int:
         return hash(tuple(self.describe()))
 
-    def spec(self) -> Any:
+    def spec(self) -> Nest:
         """Returns a copy of the nest of specs."""
         return self.unflatten(tf.nest.flatten(self._structure))
 
@@ -59,13 +61,14 @@ class Fields:
         pairs = zip(self.paths, self.specs, strict=True)
         return [f"{'/'.join(map(str, p))}: {x.dtype.name}{x.shape.as_list()}" for p, x in pairs]
 
-    def index_of(self, argument: str, name: Any) -> int:
+    def index_of(self, argument: str, name: FieldName) -> int:
         """Returns the index of the one field that a name or path stands for."""
-        if (path := _as_path(name)) not in self.paths:
+        path = as_path(name)
+        if path not in self.paths:
             raise ValueError(f"{argument} is {name!r}, but must be one of {self._choices()}.")
         return self.paths.index(path)
 
-    def select(self, names: Any) -> tuple[int, ...] | None:
+    def select(self, names: Iterable[FieldName] | None) -> tuple[int, ...] | None:
         """Returns the indices of all fields at or below some names or paths. None stays None."""
         if names is None:
             return None
@@ -73,7 +76,8 @@ class Fields:
             raise TypeError(f"fields must be a list of names or paths, such as [{names!r}].")
         selected: set[int] = set()
         for name in names:
-            if not self._nest_at(start := _as_path(name)):
+            start = as_path(name)
+            if not self._nest_at(start):
                 raise ValueError(f"fields has {name!r}, but data_spec has only {self._choices()}.")
             selected |= {i for i, path in enumerate(self.paths) if path[: len(start)] == start}
         return tuple(sorted(selected))
@@ -91,7 +95,7 @@ class Fields:
             return self.num_bytes
         return sum(bits.num_bytes(self.specs[i]) for i in indices)
 
-    def leaves(self, items: Any) -> list[Any]:
+    def leaves(self, items: Nest) -> list[Any]:
         """Flattens `items` as deep as the spec goes, so a leaf may be a list."""
         if self.paths == [()]:
             return [items]
@@ -99,28 +103,28 @@ class Fields:
             return [items[name] for name in self._names]
         return [leaf for _, leaf in walk(self._structure, items, (), self._argument)]
 
-    def check(self, items: Any, outer: list[int | None]) -> list[Leaf]:
+    def check(self, items: Nest, outer: Sequence[int | None]) -> list[Leaf]:
         """Returns the fields of `items` as tensors or arrays, neither copied nor cast.
 
         `outer` has the sizes of the batch axis and any time axis. All fields must agree on a None.
         """
         return self.check_leaves(self.leaves(items), outer)
 
-    def check_leaves(self, leaves: list[Any], outer: list[int | None]) -> list[Leaf]:
+    def check_leaves(self, leaves: list[Any], outer: Sequence[int | None]) -> list[Leaf]:
         """Like `check`, for items that are flattened already."""
-        checked = list(leaves)
+        checked = []
         for i, leaf in enumerate(leaves):
-            shape = (*outer, *self._shapes[i])
-            if not (type(leaf) is np.ndarray and leaf.dtype == self._dtypes[i]):
-                checked[i] = leaf = check_type(self._labels[i], leaf, self.specs[i].dtype)
-            if type(leaf) is not np.ndarray or leaf.shape != shape:
-                checked[i] = leaf = check_shape(self._labels[i], leaf, outer, self._shapes[i])
+            if type(leaf) is not np.ndarray or leaf.dtype != self._dtypes[i]:
+                leaf = check_type(self._labels[i], leaf, self.specs[i].dtype)
+            if type(leaf) is not np.ndarray or leaf.shape != (*outer, *self._shapes[i]):
+                leaf = check_shape(self._labels[i], leaf, list(outer), self._shapes[i])
             if None in outer:
                 sizes = leaf.shape if isinstance(leaf, np.ndarray) else leaf.shape.as_list()
-                outer = list(sizes[: len(outer)])
+                outer = sizes[: len(outer)]
+            checked.append(leaf)
         return checked
 
-    def with_batch_axis(self, item: Any) -> Any:
+    def with_batch_axis(self, item: Nest) -> Nest:
         """Checks one item, and returns it as a batch of one."""
         return self.unflatten([leaf[None] for leaf in self.check(item, [])])
 
@@ -128,21 +132,23 @@ class Fields:
         """Returns an array for each field, with leading axes of these sizes."""
         return [np.zeros([*outer, *s], d) for s, d in zip(self._shapes, self._dtypes, strict=True)]
 
-    def part(self, name: Any, argument: str) -> tuple["Fields", tuple[int, ...]]:
+    def part(self, name: FieldName, argument: str) -> tuple["Fields", tuple[int, ...]]:
         """Returns the fields under a name or path as `Fields` of their own, and their indices."""
-        if not (nest := self._nest_at(_as_path(name))):
+        found = self._nest_at(as_path(name))
+        if not found:
             raise ValueError(f"{argument} names no field. Choose among {self._choices()}.")
-        return Fields(nest[0], argument), self.select([name]) or ()
+        return Fields(found[0], argument), self.select([name]) or ()
 
-    def unflatten(self, values: Sequence[Any]) -> Any:
+    def unflatten(self, values: Sequence[Any]) -> Nest:
         """Returns a flat list of fields, nested like the spec."""
         return tf.nest.pack_sequence_as(self._structure, values)
 
-    def _nest_at(self, path: _Path) -> list[Any]:
+    def _nest_at(self, path: Path) -> list[Nest]:
         """Returns the part of the spec at `path` in a list, which is empty if there is none."""
         nest = self._structure
         for key in path:
-            if key not in (children := _children(nest) or {}):
+            children = _children(nest) or {}
+            if key not in children:
                 return []
             nest = children[key]
         return [nest]
@@ -151,7 +157,7 @@ class Fields:
         return ", ".join(repr(path[0] if len(path) == 1 else path) for path in self.paths)
 
 
-def refuse_spaces(data_spec: Any) -> None:
+def refuse_spaces(data_spec: Nest) -> None:
     """Raises if a spec is, or holds, a space of Gymnasium or Gym."""
     for leaf in tf.nest.flatten(data_spec):
         if any(kind.__module__.endswith("spaces.space") for kind in type(leaf).__mro__):
@@ -161,16 +167,17 @@ def refuse_spaces(data_spec: Any) -> None:
             )
 
 
-def _as_path(name: Any) -> _Path:
+def as_path(name: FieldName) -> Path:
     return tuple(name) if isinstance(name, tuple | list) else (name,)
 
 
-def walk(spec: Any, items: Any, path: _Path, root: str) -> Iterator[tuple[_Path, Any]]:
+def walk(spec: Nest, items: Nest, path: Path, root: str) -> Iterator[tuple[Path, Any]]:
     """Yields the path of each leaf of `spec`, with what `items` holds there."""
     if not tf.nest.is_nested(spec):
         yield path, items
         return
-    wanted, given = _children(spec), _children(items)
+    wanted = _children(spec)
+    given = _children(items)
     if given is None or wanted is None or wanted.keys() != given.keys():
         found = f"the fields {list(given)}" if given is not None else type(items).__name__
         raise ValueError(
@@ -181,7 +188,7 @@ def walk(spec: Any, items: Any, path: _Path, root: str) -> Iterator[tuple[_Path,
         yield from walk(child, given[key], (*path, key), root)
 
 
-def _children(nest: Any) -> dict[Any, Any] | None:
+def _children(nest: Nest) -> dict[Any, Any] | None:
     if isinstance(nest, Mapping):
         return {key: nest[key] for key in sorted(nest)}
     if hasattr(nest, "_fields"):
@@ -191,11 +198,11 @@ def _children(nest: Any) -> dict[Any, Any] | None:
     return dict(enumerate(nest)) if isinstance(nest, list | tuple) else None
 
 
-def name_of(root: str, path: _Path) -> str:
+def name_of(root: str, path: Path) -> str:
     return root + "".join(f"[{key!r}]" for key in path)
 
 
-def _storable(name: str, spec: Any) -> tf.TensorSpec:
+def _storable(name: str, spec: object) -> tf.TensorSpec:
     if not isinstance(spec, tf.TensorSpec):
         raise TypeError(f"{name} must be a tf.TensorSpec, not {type(spec).__name__}.")
     dtype = spec.dtype

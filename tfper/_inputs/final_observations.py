@@ -1,6 +1,6 @@
 """Checks the argument `final_observations` of an add."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,35 +9,28 @@ import tensorflow as tf
 from tfper._inputs.fields import Fields
 from tfper._inputs.leaves import Leaf
 from tfper._inputs.options import Options
+from tfper._types import Nest
 
 
 class FinalObservations:
     """Knows whether a buffer takes final observations, and the `fields` of one."""
 
     def __init__(self, options: Options) -> None:
-        self._options, part = options, options.fields.part
-        self._parts = {n: part(n, f"final_observations[{n!r}]")[0] for n in options.final_names}
+        self._options = options
+        self._parts: dict[str, Fields] = {}
+        for name in options.final_names:
+            self._parts[name], _ = options.fields.part(name, f"final_observations[{name!r}]")
         if options.final_observations is True:
-            self.fields, _ = part("observation", "final_observations")
+            self.fields, _ = options.fields.part("observation", "final_observations")
         elif self._parts:
             specs = {name: part.spec() for name, part in self._parts.items()}
             self.fields = Fields(specs, "final_observations")
 
-    def with_batch_axis(self, final: Any) -> Any:
+    def with_batch_axis(self, final: Nest) -> Nest:
         """Returns one final observation as a batch of one. `check` refuses it, if none is taken."""
         return self.fields.with_batch_axis(final) if self._parts else final
 
-    def ends(self, leaves: list[Any], outer: Sequence[int]) -> np.ndarray:
-        """Whether each step ends its episode. It needs eager mode."""
-        paths, names = self._options.fields.paths, self._options.episode_fields
-        return np.logical_or(*[np.reshape(leaves[paths.index((n,))], outer) for n in names])
-
-    def resets_next(self, leaves: list[Any], outer: Sequence[int]) -> np.ndarray:
-        """Whether a reset step will follow each step. It needs eager mode."""
-        has_resets = self._options.autoreset == "next_step"
-        return self.ends(leaves, outer) if has_resets else np.zeros(outer, bool)
-
-    def check(self, finals: Any, leaves: list[Leaf], outer: list[Any]) -> list[Leaf] | None:
+    def check(self, finals: Nest, leaves: list[Leaf], outer: list[Any]) -> list[Leaf] | None:
         """Returns the flat final observations, or None if no boundary frame is to be inserted."""
         if not self._options.final_observations:
             if finals is None:
@@ -46,22 +39,30 @@ class FinalObservations:
                 'final_observations needs a buffer that was built with autoreset="same_step" and '
                 "final_observations=True."
             )
-        ends = self.ends(leaves, outer) if tf.executing_eagerly() else None
-        has_names = self._options.final_observations is not True and isinstance(finals, Mapping)
-        if has_names and finals.keys() == self._parts.keys():  # Each may have a form of its own.
-            parts = self._parts.items()
-            finals = [x for name, part in parts for x in flatten(part, finals[name], outer, ends)]
-        elif finals is not None:
-            finals = flatten(self.fields, finals, outer, ends)
-        elif ends is None or ends.any():
+        ends = self._options.ends(leaves, outer) if tf.executing_eagerly() else None
+        may_end = ends is None or ends.any()
+        if finals is None:
+            if not may_end:
+                return None
             raise ValueError(
                 "final_observations is missing. Pass each ended episode's last observation. It can "
                 "be left out only in eager mode, and where no step ends."
             )
-        return finals if ends is None or ends.any() else None
+        flat = self._flatten(finals, outer, ends)
+        return flat if may_end else None
+
+    def _flatten(self, finals: Nest, outer: list[Any], ends: np.ndarray | None) -> list[Leaf]:
+        """Where the option lists several fields, each may come in a form of its own."""
+        has_names = self._options.final_observations is not True and isinstance(finals, Mapping)
+        if not (has_names and finals.keys() == self._parts.keys()):
+            return flatten(self.fields, finals, outer, ends)
+        leaves = []
+        for name, part in self._parts.items():
+            leaves += flatten(part, finals[name], outer, ends)
+        return leaves
 
 
-def flatten(fields: Fields, finals: Any, outer: list[Any], ends: np.ndarray | None) -> list[Leaf]:
+def flatten(fields: Fields, finals: Nest, outer: list[Any], ends: np.ndarray | None) -> list[Leaf]:
     """Returns the flat fields of the final observations, each with the leading axes `outer`.
 
     `finals` is a nest like an observation, or a list or object array of observations and Nones.
@@ -90,14 +91,17 @@ def _only_at(ends: np.ndarray, leaf: Any) -> Any:
     return kept
 
 
-def _from_objects(fields: Fields, finals: np.ndarray, outer: list[Any], ends: Any) -> list[Leaf]:
+def _from_objects(
+    fields: Fields, finals: np.ndarray, outer: list[Any], ends: np.ndarray | None
+) -> list[Leaf]:
     if not tf.TensorShape(outer).is_compatible_with(finals.shape):
         raise ValueError(
             f"final_observations has shape {finals.shape}, but needs an observation or None for "
             f"each step: shape {tuple(outer)}."
         )
     leaves = fields.zeros(*finals.shape)
-    for row in np.ndindex(finals.shape) if ends is None else map(tuple, np.argwhere(ends)):
+    is_read = np.ones(finals.shape, bool) if ends is None else ends
+    for row in map(tuple, np.argwhere(is_read)):
         if finals[row] is not None:
             for leaf, value in zip(leaves, fields.check(finals[row], []), strict=True):
                 leaf[row] = value

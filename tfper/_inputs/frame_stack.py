@@ -1,12 +1,12 @@
 """`FrameStack`: which field stacks the latest images, and how."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
 from tfper._inputs import checks
-from tfper._inputs.fields import Fields
+from tfper._inputs.fields import Fields, as_path
+from tfper._types import FieldName
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class FrameStack:
     """
 
     size: int
-    field: Any = "observation"
+    field: FieldName = "observation"
     axis: int = -1
     padding: str = "repeat"
 
@@ -38,7 +38,7 @@ def as_stack(stack: FrameStack | int) -> FrameStack:
 
 def resolve(stack: FrameStack, fields: Fields) -> FrameStack:
     """Checks it against the spec. In the result, `field` is a path and `axis` is not negative."""
-    path = tuple(stack.field) if isinstance(stack.field, tuple | list) else (stack.field,)
+    path = as_path(stack.field)
     if path not in fields.paths:
         raise ValueError(
             f"frame_stack's field {stack.field!r} is not one tensor of data_spec. Give "
@@ -62,14 +62,27 @@ def resolve(stack: FrameStack, fields: Fields) -> FrameStack:
     return dataclasses.replace(stack, field=path, axis=int(stack.axis) % len(shape))
 
 
-def lead_in(stack: FrameStack, stacks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def lead_in(stack: FrameStack, stacks: np.ndarray) -> np.ndarray:
     """Returns the stacks that lead from an episode's start to each of `stacks`, as `[n, size - 1]`.
 
-    For abc those are aaa and aab. It also returns whether each is an episode's first itself.
+    For the images abc, those stacks are aaa and aab.
     """
-    images = np.split(stacks, stack.size, stack.axis + 1)
-    padded = [images[0] * (stack.padding == "repeat")] * (stack.size - 1) + images
-    first = [images[-1] * (stack.padding == "repeat")] * (stack.size - 1) + images[-1:]
-    steps = [np.concatenate(padded[i : i + stack.size], stack.axis + 1) for i in range(stack.size)]
-    is_first = (np.concatenate(first, stack.axis + 1) == stacks).reshape(len(stacks), -1).all(1)
-    return np.stack(steps, 1)[:, :-1], is_first
+    axis = stack.axis + 1
+    images = np.split(stacks, stack.size, axis)
+    padded = _padding(stack, images[0]) + images
+    steps = [np.concatenate(padded[i : i + stack.size], axis) for i in range(stack.size)]
+    return np.stack(steps, 1)[:, :-1]
+
+
+def is_first(stack: FrameStack, stacks: np.ndarray) -> np.ndarray:
+    """Whether each of `stacks` could be an episode's first: one image, and otherwise padding."""
+    axis = stack.axis + 1
+    newest = np.split(stacks, stack.size, axis)[-1]
+    firsts = np.concatenate([*_padding(stack, newest), newest], axis)
+    return (firsts == stacks).reshape(len(stacks), -1).all(1)
+
+
+def _padding(stack: FrameStack, first_images: np.ndarray) -> list[np.ndarray]:
+    """Returns the images that stand before an episode's first."""
+    images = first_images if stack.padding == "repeat" else np.zeros_like(first_images)
+    return [images] * (stack.size - 1)

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from tfper._types import Nest, TensorLike
+
 Leaf: TypeAlias = tf.Tensor | np.ndarray
 
 _ALWAYS_FINITE = 65504
@@ -12,7 +14,8 @@ _ALWAYS_FINITE = 65504
 
 
 def check_shape(name: str, leaf: Leaf, outer: list[int | None], inner: list[int]) -> Leaf:
-    shape, given = outer + inner, leaf.shape if isinstance(leaf, np.ndarray) else None
+    shape = outer + inner
+    given = leaf.shape if isinstance(leaf, np.ndarray) else None
     if given is not None and len(given) == len(shape):
         if all(wanted in (None, size) for wanted, size in zip(shape, given, strict=True)):
             return leaf
@@ -22,7 +25,7 @@ def check_shape(name: str, leaf: Leaf, outer: list[int | None], inner: list[int]
         if not outer:
             raise ValueError(f"{name} has shape {leaf.shape}, but needs {tuple(shape)}.")
         rows = "" if outer[0] is None else f" of {outer[0]} environments"
-        steps = ", a time axis of one length in all fields" * (len(outer) > 1)
+        steps = ", a time axis of one length in all fields" if len(outer) > 1 else ""
         raise ValueError(
             f"{name} has shape {leaf.shape}, but needs {tuple(shape)}: a batch "
             f"axis{rows}{steps}, then the spec's shape."
@@ -66,14 +69,15 @@ def _fits(values: np.ndarray, dtype: tf.DType) -> bool:
         return bool(np.isfinite(np.array(extremes).astype(dtype.real_dtype.as_numpy_dtype)).all())
 
 
-def _to_leaf(name: str, value: Any, dtype: tf.DType) -> Leaf:
+def _to_leaf(name: str, value: Nest, dtype: tf.DType) -> Leaf:
     """Returns a list or variable as an array, or as a tensor if it is or holds one."""
 
-    def check_element(element: Any) -> Any:
+    def check_element(element: TensorLike) -> tf.Tensor:
         if tf.executing_eagerly() or not tf.is_tensor(element):
             array = np.asarray(check_type(name, np.asarray(element), dtype))
             return tf.constant(array.astype(dtype.as_numpy_dtype))
-        if (element := tf.convert_to_tensor(element)).dtype != dtype:
+        element = tf.convert_to_tensor(element)
+        if element.dtype != dtype:
             _check_kind(name, np.dtype(element.dtype.as_numpy_dtype), dtype)
         return tf.cast(element, dtype)
 

@@ -5,14 +5,16 @@ import functools
 import re
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfper._inputs import checks
 from tfper._inputs.fields import Fields
 from tfper._inputs.frame_stack import as_stack, resolve
+from tfper._inputs.leaves import Leaf
 from tfper._math import levels
 
 _WINDOWS = (None, "transitions", "n_step", "in_episode", "padded", "any")
@@ -33,15 +35,15 @@ def _option(check: _Check, per_sampler: bool = False, compare: bool = True) -> A
     return dataclasses.field(compare=compare, metadata={"check": check, "per_sampler": per_sampler})
 
 
-def _one_of(*choices: Any) -> _Check:
+def _one_of(*choices: object) -> _Check:
     return functools.partial(checks.choice, choices=choices)
 
 
-def _size_or_none(name: str, value: Any) -> int | None:
+def _size_or_none(name: str, value: object) -> int | None:
     return None if value is None else checks.positive_int(name, value)
 
 
-def _flag_or_names(name: str, value: Any) -> bool | tuple[str, ...]:
+def _flag_or_names(name: str, value: object) -> bool | tuple[str, ...]:
     if isinstance(value, list | tuple) and all(isinstance(field, str) for field in value):
         return tuple(sorted({*value})) or False
     if value not in (True, False):
@@ -78,7 +80,7 @@ class Options:
     period: int = _option(checks.positive_int, per_sampler=True)
     num_steps: int | None = _option(_size_or_none, per_sampler=True)
     frame_stack: Any = _option(lambda _, stack: stack)  # It is checked against the fields, below.
-    autoreset: Any = _option(_autoreset)
+    autoreset: str | None = _option(_autoreset)
     lockstep: bool = _option(_one_of(True, False))
     final_observations: bool | tuple[str, ...] = _option(_flag_or_names)
     samplers: tuple[tuple[str, "Options"], ...] = ()
@@ -94,8 +96,10 @@ class Options:
             setattr(self, name, check(name, getattr(self, name)))
         if self.capacity > levels.MAX_CAPACITY:
             raise ValueError(f"batch_size * max_length must be at most 2^30, not {self.capacity}.")
-        if (steps := self.num_steps or 1) > (length := self.max_length):
-            raise ValueError(f"num_steps > max_length ({steps} > {length}). Raise max_length.")
+        if self.num_steps and self.num_steps > self.max_length:
+            raise ValueError(
+                f"num_steps > max_length ({self.num_steps} > {self.max_length}). Raise max_length."
+            )
         self._check_episodes()
         if self.frame_stack is not None:
             self.frame_stack = resolve(as_stack(self.frame_stack), self.fields)
@@ -115,8 +119,8 @@ class Options:
         return None if self.autoreset else self.fields.paths.index(("discount",))
 
     @property
-    def stream(self) -> str | None:
-        """The value of `autoreset` that describes the stored frames."""
+    def stored_autoreset(self) -> str | None:
+        """The value of `autoreset` that describes the stored frames. `Trajectory`s have None."""
         return "next_step" if self.final_observations else self.autoreset
 
     @property
@@ -127,12 +131,22 @@ class Options:
     @property
     def final_names(self) -> tuple[str, ...]:
         """The top-level fields that adds bring under `final_observations`."""
-        names = self.final_observations
-        return names if isinstance(names, tuple) else ("observation",) * names
+        if isinstance(self.final_observations, tuple):
+            return self.final_observations
+        return ("observation",) if self.final_observations else ()
 
     @property
     def final_indices(self) -> list[int]:
         return [index for name in self.final_names for index in self.fields.select([name]) or ()]
+
+    def ends(self, leaves: Sequence[Leaf], outer: Sequence[int]) -> np.ndarray:
+        """Whether each step ends its episode, under `autoreset`. It needs eager mode.
+
+        `leaves` are the flat fields of the steps, with the leading axes `outer`.
+        """
+        terminated = leaves[self.fields.paths.index(("terminated",))]
+        truncated = leaves[self.fields.paths.index(("truncated",))]
+        return np.logical_or(np.reshape(terminated, outer), np.reshape(truncated, outer))
 
     def step_fields(self) -> set[str]:
         """Returns the user's own fields that `final_observations` leaves out of boundary frames."""
@@ -152,7 +166,11 @@ class Options:
         """Returns the options of another sampler over the same frames."""
         if settings["seed"] is None:  # Its numbers are its own, and the buffer's seed fixes them.
             settings["seed"] = self.seed + 1 + zlib.crc32(name.encode())
-        settings |= {"autoreset": self.stream, "frame_stack": None, "final_observations": False}
+        settings |= {
+            "autoreset": self.stored_autoreset,
+            "frame_stack": None,
+            "final_observations": False,
+        }
         return dataclasses.replace(self, **settings, samplers=(), unread_episode_field=None)
 
     def _check_episodes(self) -> None:
@@ -198,8 +216,10 @@ class Options:
                 'num_steps cannot be fixed under windows="transitions", where any length is free. '
                 "Leave it out, and pass n_step to sample_transitions or num_steps to sample."
             )
-        index = self.discount_field
-        if index is not None and (shape := self.fields.specs[index].shape).num_elements() != 1:
+        if self.discount_field is None:
+            return
+        shape = self.fields.specs[self.discount_field].shape
+        if shape.num_elements() != 1:
             raise ValueError(
                 f'windows="transitions" needs one discount for each frame, but data_spec gives it '
                 f'the shape {shape}. Make it a scalar, or use windows="n_step".'

@@ -8,7 +8,7 @@ import ctypes
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,15 +16,31 @@ import tensorflow as tf
 from tfper._math import bits
 from tfper._xla import internals
 
-_ALIGNMENT, _MANY = 64, 4096
+_ALIGNMENT = 64
+_MANY = 4096
 
-PackedInputs = dict[str, Any]
-"""Under "words" is one tensor with all small fields, or None. Under "rest" are the other fields.
 
-The words are encoded as in a table, so XLA can mostly store them as they come.
-"""
-Memory = tuple[list[np.ndarray], tf.Tensor | np.ndarray]
-"""An array for each small field, and the words that they are views of."""
+class PackedInputs(NamedTuple):
+    """The fields of some frames, as a program takes them."""
+
+    words: tf.Tensor | None
+    """All small fields, or None if they are not packed. They are encoded as in a table, so XLA can
+    mostly store them as they come."""
+    rest: list[tf.Tensor]
+    """The other fields."""
+
+    def outer_shape(self, axes: int) -> list[int]:
+        """Returns the sizes of the leading axes, which all the tensors share."""
+        first = self.rest[0] if self.words is None else self.words
+        return first.shape.as_list()[:axes]
+
+
+class Memory(NamedTuple):
+    """Room for the small fields of some frames."""
+
+    fields: list[np.ndarray]
+    words: tf.Tensor | np.ndarray
+    """The memory of which `fields` are views."""
 
 
 class Packer:
@@ -52,16 +68,16 @@ class Packer:
         is_numpy = arrays and len(arrays) == len(self._small)
         if not (is_numpy and arrays[0].size and tf.executing_eagerly()):
             return unpacked(self.to_tensors(leaves))
-        targets, words = memory or self.allocate(arrays[0].shape[:axes])
-        for target, array in zip(targets, arrays, strict=True):
+        memory = memory or self.allocate(arrays[0].shape[:axes])
+        for target, array in zip(memory.fields, arrays, strict=True):
             has_vectors = array.size > _MANY and array.ndim == axes + 1
             if has_vectors and array.dtype == target.dtype and array.strides[-1] == array.itemsize:
                 raw = f"V{array.shape[-1] * array.itemsize}"  # As raw bytes they go twice as fast.
-                target, array = target.view(raw), array.view(raw)
-            target[...] = array
-        if isinstance(words, np.ndarray):
-            words = tf.constant(words)
-        return {"words": words, "rest": [self._to_tensor(i, leaves[i]) for i in self._large]}
+                target.view(raw)[...] = array.view(raw)
+            else:
+                target[...] = array
+        words = tf.constant(memory.words) if isinstance(memory.words, np.ndarray) else memory.words
+        return PackedInputs(words, [self._to_tensor(i, leaves[i]) for i in self._large])
 
     def allocate(self, outer: tuple[int, ...]) -> Memory:
         memory = np.empty(math.prod(outer) * self._row.itemsize + _ALIGNMENT, np.uint8)
@@ -73,26 +89,27 @@ class Packer:
         # In asynchronous mode another thread would free the memory. It would need Python's lock,
         # which a caller that waits for a result may hold.
         if not tf.config.experimental.get_synchronous_execution():
-            return fields, words
-        return fields, internals.from_dlpack(words.__dlpack__())
+            return Memory(fields, words)
+        return Memory(fields, internals.from_dlpack(words.__dlpack__()))
 
     def to_tensors(self, leaves: list[Any]) -> list[tf.Tensor]:
         return [self._to_tensor(i, leaf) for i, leaf in enumerate(leaves)]
 
     def unpack(self, inputs: PackedInputs) -> list[tf.Tensor]:
         """Returns the fields, inside a program. The tensors must have one outer axis."""
-        if inputs["words"] is None:
-            return inputs["rest"]
+        if inputs.words is None:
+            return inputs.rest
         offsets = zip(self._small, self._edges, strict=False)
-        small = [bits.decode(inputs["words"], offset, self.specs[i]) for i, offset in offsets]
-        values = dict(zip(self._small + self._large, small + inputs["rest"], strict=True))
+        small = [bits.decode(inputs.words, offset, self.specs[i]) for i, offset in offsets]
+        values = dict(zip(self._small + self._large, small + inputs.rest, strict=True))
         return [values[i] for i in sorted(values)]
 
-    def _to_tensor(self, i: int, leaf: Any) -> tf.Tensor:
-        is_array = isinstance(leaf, np.ndarray)
-        return tf.constant(leaf.astype(self._dtypes[i], copy=False)) if is_array else leaf
+    def _to_tensor(self, i: int, leaf: tf.Tensor | np.ndarray) -> tf.Tensor:
+        if isinstance(leaf, np.ndarray):
+            return tf.constant(leaf.astype(self._dtypes[i], copy=False))
+        return leaf
 
 
 def unpacked(values: list[tf.Tensor]) -> PackedInputs:
     """Returns the inputs of a program for fields that are tensors already."""
-    return {"words": None, "rest": values}
+    return PackedInputs(words=None, rest=values)

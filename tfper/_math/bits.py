@@ -32,7 +32,8 @@ def width(spec: tf.TensorSpec, dtype: tf.DType) -> int:
 
 def encode(values: tf.Tensor, spec: tf.TensorSpec, dtype: tf.DType) -> tf.Tensor:
     """Turns `[n, *spec.shape]` into `[n, width]` of `dtype`, which is `unit(spec)` or wider."""
-    count, own = values.shape[0], unit(spec)
+    count = values.shape[0]
+    own = unit(spec)
     if spec.dtype.is_complex:
         values = tf.stack([tf.math.real(values), tf.math.imag(values)], -1)
     units = tf.cast(values, own) if spec.dtype.is_bool else tf.bitcast(values, own)
@@ -47,7 +48,8 @@ def encode(values: tf.Tensor, spec: tf.TensorSpec, dtype: tf.DType) -> tf.Tensor
 def decode(rows: tf.Tensor, offset: int, spec: tf.TensorSpec) -> tf.Tensor:
     """Undoes `encode`, for a field that lies in `rows` from the column `offset` on."""
     rows = rows[:, offset : offset + width(spec, rows.dtype)]
-    count, own = rows.shape.as_list()[0], unit(spec)
+    count = rows.shape.as_list()[0]
+    own = unit(spec)
     count = tf.shape(rows)[0] if count is None else count
     units = rows
     if width(spec, own) == 1:
@@ -60,7 +62,11 @@ def decode(rows: tf.Tensor, offset: int, spec: tf.TensorSpec) -> tf.Tensor:
         values = tf.bitwise.left_shift(high, tf.constant(32, tf.int64)) | low
         return tf.reshape(values, [count, *spec.shape])
     real = spec.dtype.real_dtype
-    shape = [count, *spec.shape] + [2] * spec.dtype.is_complex + [2] * (real.size == 8)
+    shape = [count, *spec.shape]
+    if spec.dtype.is_complex:
+        shape.append(2)  # The real and the imaginary part.
+    if real.size == 8:
+        shape.append(2)  # The low and the high word.
     units = tf.reshape(units, shape)
     values = tf.not_equal(units, 0) if spec.dtype.is_bool else tf.bitcast(units, real)
     return tf.complex(values[..., 0], values[..., 1]) if spec.dtype.is_complex else values

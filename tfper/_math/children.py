@@ -51,8 +51,10 @@ class Children:
         The first positive child starts at exactly zero. So the choice is positive however an
         accelerator's compiler reorders and rounds the running sums.
         """
-        place, before = tf.zeros_like(parent), tf.zeros_like(point)
+        place = tf.zeros_like(parent)
+        before = tf.zeros_like(point)
         for k, (mass, start) in enumerate(zip(self._masses[1:], self._edges, strict=True), 1):
             taken = (mass > 0) & (start <= point)
-            place, before = tf.where(taken, k, place), tf.where(taken, start, before)
+            place = tf.where(taken, k, place)
+            before = tf.where(taken, start, before)
         return parent * len(self._masses) + place, before

@@ -3,18 +3,20 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from tfper._math import children
 from tfper._math.levels import Layout
 from tfper._math.uniforms import Uniforms
+from tfper._types import Size
 from tfper._xla import ops, tuning
 
 _State = tuple[tf.Tensor, ...]
 # Maps (level, parent, its children's masses, *state) to (chosen child, *state).
 _Step = Callable[..., _State]
+Method = Callable[[Layout, tf.Tensor, Uniforms, tf.Tensor, Size], tf.Tensor]
+"""`draw_independent` or `draw_stratified`."""
 
 
 def find(layout: Layout, nodes: tf.Tensor, prefix_sums: tf.Tensor) -> tf.Tensor:
@@ -29,7 +31,7 @@ def find(layout: Layout, nodes: tf.Tensor, prefix_sums: tf.Tensor) -> tf.Tensor:
 
 
 def draw_independent(
-    layout: Layout, nodes: tf.Tensor, uniforms: Uniforms, rows: tf.Tensor, *_: Any
+    layout: Layout, nodes: tf.Tensor, uniforms: Uniforms, rows: tf.Tensor, _count: Size
 ) -> tf.Tensor:
     """Draws a leaf for each of `rows`, in proportion to its mass.
 
@@ -57,9 +59,11 @@ def draw_stratified(
     inverse = 1 / scale
 
     def step(level: tf.Tensor, parent: tf.Tensor, masses: tf.Tensor, *edges: tf.Tensor) -> _State:
-        group, (low, high) = children.Children(masses), edges
+        group = children.Children(masses)
+        (low, high) = edges
         total = group.total * scale
-        start, stop = tf.where(low > 0, low, 0), tf.where(high < total, high, total)
+        start = tf.where(low > 0, low, 0)
+        stop = tf.where(high < total, high, total)
         point = start + uniforms(level) * (stop - start)
         child, before = group.choose(parent, point * inverse, stop * inverse)
         return child, low - before * scale, high - before * scale
@@ -72,7 +76,9 @@ def draw_stratified(
     return _descend(layout, nodes, tf.size(strata), step, low, high)
 
 
-def _descend(layout: Layout, nodes: tf.Tensor, count: Any, step: _Step, *state: Any) -> tf.Tensor:
+def _descend(
+    layout: Layout, nodes: tf.Tensor, count: Size, step: _Step, *state: tf.Tensor
+) -> tf.Tensor:
     def one_level(level: tf.Tensor, parent: tf.Tensor, *state: tf.Tensor) -> _State:
         gather = functools.partial(layout.children, nodes, level, parent)
         in_branch = tuning.CURRENT.get().gathers_in_branch
@@ -86,7 +92,8 @@ def _descend(layout: Layout, nodes: tf.Tensor, count: Any, step: _Step, *state: 
         masses.set_shape([*parent.shape, layout.fanout])
         chosen = step(0, parent, masses, *state)
         for level in range(1, layout.depth):
-            parent, rest = ops.materialize(chosen[0]), chosen[1:]
+            parent = ops.materialize(chosen[0])
+            rest = chosen[1:]
             chosen = step(level, parent, layout.children(nodes, level, parent), *rest)
         return turn + 1, *chosen
 

@@ -14,10 +14,10 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
+from tfper._types import Size
 from tfper._xla import loops, ops, scatters, tuning
 
 MAX_CAPACITY = 2**30
@@ -39,7 +39,8 @@ class Reduction:
 
     def parents(self, children: tf.Tensor) -> tf.Tensor:
         """Combines `[n, fanout]` children, half with half. XLA would choose a reduction's order."""
-        while (half := int(children.shape[1]) // 2) > 1:
+        while children.shape[1] > 2:
+            half = children.shape[1] // 2
             children = self.combine(children[:, :half], children[:, half:])
         return self.combine(*tf.unstack(children, axis=1))
 
@@ -53,11 +54,15 @@ class Layout:
     """The levels of a tree over `capacity` leaves, and their upkeep. The root is level 0."""
 
     def __init__(self, reduction: Reduction, capacity: int, fanout_bits: int) -> None:
-        self.reduction, self.bits, self.fanout = reduction, fanout_bits, 1 << fanout_bits
+        self.reduction = reduction
+        self.bits = fanout_bits
+        self.fanout = 1 << fanout_bits
         counts = [capacity, -(-capacity // self.fanout)]
         while counts[-1] > 1:
             counts.append(-(-counts[-1] // self.fanout))
-        self.capacity, self.counts, self.depth = capacity, counts[::-1], len(counts) - 1
+        self.capacity = capacity
+        self.counts = counts[::-1]
+        self.depth = len(counts) - 1
         padded = [-(-count // self.fanout) * self.fanout for count in self.counts]
         *self.offsets, self.size = itertools.accumulate(padded, initial=0)
         self.first_leaf = self.offsets[-1]
@@ -112,7 +117,7 @@ class Layout:
         width = min(-(-(int(values.shape[0]) - 1) // self.fanout) + 1, self.counts[-2])
         return self._recompute_runs(nodes, self.depth - 1, start, width)
 
-    def _recompute_runs(self, nodes: tf.Tensor, lowest: int, start: Any, width: int) -> tf.Tensor:
+    def _recompute_runs(self, nodes: tf.Tensor, lowest: int, start: Size, width: int) -> tf.Tensor:
         """Recomputes `width` nodes of each level from `lowest` up, from above leaf `start` on."""
 
         def step(level: tf.Tensor, nodes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -145,7 +150,8 @@ class Layout:
         left_end = tf.minimum(-(-low & -self.fanout), high)
         right_start = tf.maximum(high & -self.fanout, left_end)
         steps = tf.range(self.fanout, dtype=tf.int64)
-        left, right = low + steps, right_start + steps
+        left = low + steps
+        right = right_start + steps
         indices = tf.concat([left, right], 1)
         used = tf.concat([left < left_end, right < high], 1)
         used &= indices < tf.constant(self.counts, tf.int64)[:, None]

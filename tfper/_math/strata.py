@@ -8,9 +8,11 @@ import tensorflow as tf
 from tfper._xla import loops, ops
 
 _GOLDEN = 40503
-"""Of 2^16, it is 0.618. Steps of that share of a circle spread most evenly, however many."""
-_CANDIDATES, _EUCLID_STEPS = 64, 48
-"""Enough to find a number that is coprime with any int32, and to tell that it is."""
+"""This is 0.618 * 2^16. Any number of steps of 0.618 of a circle are spread evenly around it."""
+_CANDIDATES = 64
+"""Among this many consecutive numbers, one is coprime with any given int32."""
+_EUCLID_STEPS = 48
+"""Euclid's algorithm takes at most this many steps on two int32."""
 
 
 def of_rows(rows: tf.Tensor, count: int | tf.Tensor, offset: tf.Tensor) -> tf.Tensor:

@@ -1,10 +1,9 @@
 """Uniform random numbers that are the same on every device."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
+from tfper._types import Size
 from tfper._xla import ops
 
 Uniforms = ops.Function
@@ -15,7 +14,7 @@ _MOST_ON_DEMAND = 256
 
 
 def by_level(
-    seed: tf.Tensor, counter: tf.Tensor, depth: int, rows: tf.Tensor, count: Any, dtype: tf.DType
+    seed: tf.Tensor, counter: tf.Tensor, depth: int, rows: tf.Tensor, count: Size, dtype: tf.DType
 ) -> Uniforms:
     """Returns the random numbers with which some `rows` of a batch of `count` descend a tree.
 
@@ -42,7 +41,8 @@ def below(seed: tf.Tensor, counter: tf.Tensor, count: int | tf.Tensor) -> tf.Ten
 
 
 def _philox(seed: tf.Tensor, counter: tf.Tensor) -> tf.Tensor:
-    key, counter = tf.bitcast([seed], tf.uint64), tf.bitcast(counter, tf.uint64)
+    key = tf.bitcast([seed], tf.uint64)
+    counter = tf.bitcast(counter, tf.uint64)
     return tf.raw_ops.StatelessRandomUniformFullIntV2(
         shape=[4], key=key, counter=counter, alg=tf.random.Algorithm.PHILOX.value, dtype=tf.uint32
     )

@@ -1,14 +1,17 @@
 """Importance weights, and priorities of sequences."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import tensorflow as tf
 
 from tfper._python import schedules
+from tfper._types import TensorLike
 
 
-def importance_weights(probabilities: Any, beta: Any) -> tf.Tensor:
+def importance_weights(
+    probabilities: TensorLike, beta: TensorLike | Callable[[], TensorLike]
+) -> tf.Tensor:
     """Returns `probabilities ** -beta`, divided by the largest such value.
 
     Args:
@@ -37,7 +40,9 @@ def relative_weights(logs: tf.Tensor, reference: tf.Tensor, beta: tf.Tensor) -> 
     return tf.exp(tf.minimum(beta * (reference - logs), math.floor(math.log(largest))))
 
 
-def sequence_priority(errors: Any, mask: Any = None, eta: Any = 0.9) -> tf.Tensor:
+def sequence_priority(
+    errors: TensorLike, mask: TensorLike | None = None, eta: TensorLike = 0.9
+) -> tf.Tensor:
     """Returns `eta * max + (1 - eta) * mean` of each sequence's absolute errors, as `[B]`.
 
     Args:
@@ -50,15 +55,15 @@ def sequence_priority(errors: Any, mask: Any = None, eta: Any = 0.9) -> tf.Tenso
         raise ValueError(f"errors must have shape [B, T], not {errors.shape}.")
     if isinstance(eta, int | float) and not 0 <= eta <= 1:
         raise ValueError(f"eta must be from 0 to 1, not {eta}.")
-    mask = tf.ones_like(errors, tf.bool) if mask is None else tf.cast(mask, tf.bool)
-    if not mask.shape.is_compatible_with(errors.shape):
-        raise ValueError(f"mask must have the shape of errors, {errors.shape}, not {mask.shape}.")
-    errors = tf.where(mask, errors, 0)
-    steps = tf.maximum(tf.reduce_sum(tf.cast(mask, errors.dtype), 1), 1)
+    kept = tf.ones_like(errors, tf.bool) if mask is None else tf.cast(mask, tf.bool)
+    if not kept.shape.is_compatible_with(errors.shape):
+        raise ValueError(f"mask must have the shape of errors, {errors.shape}, not {kept.shape}.")
+    errors = tf.where(kept, errors, 0)
+    steps = tf.maximum(tf.reduce_sum(tf.cast(kept, errors.dtype), 1), 1)
     eta = tf.cast(tf.convert_to_tensor(eta, dtype_hint=errors.dtype), errors.dtype)
     return eta * tf.reduce_max(errors, 1) + (1 - eta) * tf.reduce_sum(errors, 1) / steps
 
 
-def as_float(values: Any) -> tf.Tensor:
+def as_float(values: TensorLike) -> tf.Tensor:
     values = tf.convert_to_tensor(values)
     return values if values.dtype == tf.float64 else tf.cast(values, tf.float32)

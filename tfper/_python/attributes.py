@@ -21,7 +21,7 @@ _RATES = "learning_rate", "_learning_rate", "_lr"
 
 @contextlib.contextmanager
 def unnoted() -> Iterator[None]:
-    """Is for a schedule, which is followed whatever attributes it reads."""
+    """Stops the noting while a schedule runs. It is followed whatever attributes it reads."""
     token = _IS_NOTING.set(False)
     try:
         yield
@@ -29,7 +29,7 @@ def unnoted() -> Iterator[None]:
         _IS_NOTING.reset(token)
 
 
-def dicts_of(owner: Any) -> list[dict[str, Any]]:
+def dicts_of(owner: object) -> list[dict[str, Any]]:
     """Returns where an object keeps its settings. Keras' legacy optimizers have a dict of them."""
     return [vars(owner), *[x for x in list(vars(owner).values()) if type(x) is dict]]
 
@@ -37,7 +37,7 @@ def dicts_of(owner: Any) -> list[dict[str, Any]]:
 class Attribute:
     """An attribute, with the value that a trace has read."""
 
-    def __init__(self, owner: Any, name: str, value: Any, entries: dict[str, Any]) -> None:
+    def __init__(self, owner: object, name: str, value: object, entries: dict[str, Any]) -> None:
         """`entries` is the dict that holds it, unless it is a property or belongs to the class."""
         self.owner = owner
         self.name = name
@@ -70,7 +70,7 @@ class Attribute:
 
 @dataclasses.dataclass
 class _Entries:
-    """The noted attributes in columns, which takes a microsecond to compare."""
+    """The noted attributes in columns, which are quick to compare before each call."""
 
     dicts: list[dict[str, Any]]
     names: list[str]
@@ -78,7 +78,8 @@ class _Entries:
 
     @classmethod
     def of(cls, attributes: Sequence[Attribute]) -> "_Entries":
-        dicts, names = [x.entries for x in attributes], [x.name for x in attributes]
+        dicts = [x.entries for x in attributes]
+        names = [x.name for x in attributes]
         return cls(dicts, names, list(map(dict.get, dicts, names)))
 
     def are_unchanged(self) -> bool:
@@ -137,7 +138,7 @@ class Attributes:
         self._entries = entries
 
     def _noting(self, notes: dict[Any, Attribute], get: overrides.Function) -> overrides.Function:
-        def note(owner: Any, name: str) -> Any:
+        def note(owner: object, name: str) -> Any:
             value = get(owner, name)
             is_ours = id(owner) in self._owners and not name.startswith(("__", "_self_"))
             if is_ours and _IS_NOTING.get() and not tf.executing_eagerly():
@@ -158,7 +159,7 @@ class Attributes:
                         self._read.setdefault((id(entries), name), rate)
 
 
-def _is_data(value: Any) -> bool:
+def _is_data(value: object) -> bool:
     """Whether a graph would hold it as a constant, or be traced differently for another value."""
     if isinstance(value, tf.Tensor):
         return not tf.is_symbolic_tensor(value)
@@ -166,10 +167,11 @@ def _is_data(value: Any) -> bool:
 
 
 def _are_equal(a: Any, b: Any) -> bool:
-    a, b = np.asarray(a), np.asarray(b)
+    a = np.asarray(a)
+    b = np.asarray(b)
     return bool(np.array_equal(a, b, equal_nan=a.dtype.kind == b.dtype.kind == "f"))
 
 
-def _is_state(before: Any, after: Any) -> bool:
+def _is_state(before: object, after: object) -> bool:
     """An object that is built at the first call, such as a layer, is no state."""
     return _is_data(before) and (_is_data(after) or tf.is_symbolic_tensor(after))

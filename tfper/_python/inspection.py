@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfper._types import TensorLike, Trace
 from tfper._xla import internals
 
 Schedule = Callable[[], Any]
@@ -31,7 +32,7 @@ class Source(enum.Enum):
 
 class Inspection(NamedTuple):
     source: Source
-    trace: Any = None
+    trace: Trace = None
 
 
 def inspect_schedule(schedule: Schedule) -> Inspection:
@@ -49,7 +50,7 @@ def inspect_schedule(schedule: Schedule) -> Inspection:
     return Inspection(Source.VARIABLES if can_be_fed else Source.OTHER, trace)
 
 
-def _trace(schedule: Schedule, autograph: bool) -> Any:
+def _trace(schedule: Schedule, autograph: bool) -> Trace | None:
     """Returns None if it needs eager mode."""
 
     def number() -> tf.Tensor | None:
@@ -62,7 +63,7 @@ def _trace(schedule: Schedule, autograph: bool) -> Any:
         return None
 
 
-def _gives_only_a_number(trace: Any) -> bool:
+def _gives_only_a_number(trace: Trace) -> bool:
     """Whether the host could call the function in the place of the graph."""
     has_effects = bool(internals.stateful_ops(trace) - _WITHOUT_EFFECTS)
     captures = [x for x in trace.captured_inputs if x.dtype != tf.resource]
@@ -90,7 +91,7 @@ def tensor_if_number(value: Any) -> tf.Tensor | None:
     return as_tensor(value) if is_number else None
 
 
-def as_tensor(value: Any) -> tf.Tensor:
+def as_tensor(value: TensorLike) -> tf.Tensor:
     """A Python integer becomes a float, since `max(0, x)` may give either."""
     if tf.is_tensor(value) or hasattr(value, "assign"):
         return tf.convert_to_tensor(value)

@@ -29,10 +29,11 @@ from tfper._python.inspection import (
     inspect_schedule,
     tensor_if_number,
 )
+from tfper._types import TensorLike
 from tfper._xla import internals
 
 
-def value_of(name: str, schedule: Schedule) -> Any:
+def value_of(name: str, schedule: Schedule) -> TensorLike:
     """Returns `schedule()`, in a graph as a tensor that cannot go stale."""
     followed = None if tf.executing_eagerly() else _followed(name, schedule)
     return schedule() if followed is None else followed
@@ -51,7 +52,7 @@ def _followed(name: str, schedule: Schedule) -> tf.Tensor | None:
 
 
 @contextlib.contextmanager
-def intercepting(owners: Iterable[Any]) -> Iterator[None]:
+def intercepting(owners: Iterable[object]) -> Iterator[None]:
     """Within the block, the schedules that these objects hold go through `value_of`."""
     with contextlib.ExitStack() as stack:
         for owner in owners:
@@ -134,7 +135,7 @@ class _Input:
         self._schedule = schedule
         self._trace = found.trace
         self._has_gradient = False
-        self._last_number: Any = None
+        self._last_number: TensorLike | None = None
         with tf.init_scope():
             if self.source.needs_host:
                 first = tensor_if_number(schedule())

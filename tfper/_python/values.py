@@ -17,7 +17,7 @@ _MOST_CALLS_BETWEEN_CHECKS = 500
 
 
 class PythonValues:
-    """Those of one train step, or of one policy."""
+    """The values that one train step, or one policy, has taken from Python."""
 
     def __init__(self, device: str, owners: Sequence[Any], optimizers: Sequence[Any] = ()) -> None:
         self._device = device

@@ -1,7 +1,7 @@
 """What a draw returns, and how it gets its weights."""
 
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -76,7 +76,9 @@ class Draw(NamedTuple):
         """Returns the three numbers that `weigh` needs of each shard, or zeros if it is masked."""
         return tf.where(self.found, tf.stack([1.0, self.least_log_share, self.num_drawable]), 0.0)
 
-    def weigh(self, summaries: tf.Tensor, beta: Any, undivided: bool) -> tuple[SampleInfo, Any]:
+    def weigh(
+        self, summaries: tf.Tensor, beta: tf.Tensor | float, undivided: bool
+    ) -> tuple[SampleInfo, tf.Tensor]:
         """Returns the rows' info, and the `Cause` to raise, which is NONE if any shard could draw.
 
         `summaries` has a row for each shard. `undivided` weights are not divided by the largest.

@@ -26,8 +26,11 @@ class EpisodeRule(WindowRule):
     def __init__(self, variables: Variables, options: Options, flags: ReadableArray | None) -> None:
         super().__init__(variables, options, flags)
         assert flags
-        self._flags, size, lifetime = flags, options.capacity, self._lifetime
-        self._window_bits = Array(variables, "window_bits", tf.uint8, [size], 0, lifetime, size)
+        self._flags = flags
+        size = options.capacity
+        self._window_bits = Array(
+            variables, "window_bits", tf.uint8, [size], lifetime=self._lifetime, rows=size
+        )
         """Each slot has a byte with the bit DRAWABLE and, under "padded", the bit OFF_PERIOD."""
 
     def drawable(self, ring: Ring, slots: tf.Tensor) -> tf.Tensor:
@@ -40,7 +43,8 @@ class EpisodeRule(WindowRule):
 
     def _commit(self, new: Change, completed: Change, on_change: OnChange) -> None:
         bits = tf.zeros_like(new.slots.indices) if new.drawable is None else new.drawable
-        bits, later = tf.cast(bits, tf.uint8), tf.cast(completed.drawable, tf.uint8)
+        bits = tf.cast(bits, tf.uint8)
+        later = tf.cast(completed.drawable, tf.uint8)
         self._window_bits.write_two(new.slots, bits, completed.slots, later)
         on_change(new, completed)
 

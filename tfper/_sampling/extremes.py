@@ -15,7 +15,8 @@ class Extreme:
     """A min or max tree with one leaf per block of slots. The values themselves lie elsewhere."""
 
     def __init__(self, variables: Variables, name: str, kind: Reduction, capacity: int) -> None:
-        self._reduction, self._capacity = kind, capacity
+        self._reduction = kind
+        self._capacity = capacity
         self._nodes = Nodes(variables, name, kind, -(-capacity // _BLOCK))
 
     def value(self) -> tf.Tensor:

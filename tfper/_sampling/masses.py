@@ -5,7 +5,6 @@ Priorities come as the uint32 bits of non-negative floats, which are ordered lik
 
 import abc
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -88,8 +87,15 @@ class Ranked(MassRule):
         self._capacity = options.capacity
         self._period = options.rerank_period or max(options.capacity // 256, 1)
         # Largest first. A zero is larger than nothing, so it also fills the unused places.
-        layout = tf.uint32, [options.capacity], 0, Lifetime.CLEARED, options.capacity
-        self._sorted = Array(variables, "sorted_priorities", *layout, is_sorted=True)
+        self._sorted = Array(
+            variables,
+            "sorted_priorities",
+            tf.uint32,
+            [options.capacity],
+            lifetime=Lifetime.CLEARED,
+            rows=options.capacity,
+            is_sorted=True,
+        )
         self._updates = variables.declare("updates_since_sort", tf.int64, lifetime=Lifetime.CLEARED)
 
     def mass(self, priorities: tf.Tensor) -> tf.Tensor:
@@ -113,4 +119,8 @@ class Ranked(MassRule):
         self._updates.assign(0)
 
 
-RULES: dict[str, Any] = {"proportional": Proportional, "rank": Ranked, "lap": LossAdjusted}
+RULES: dict[str, Callable[[Variables, Options], MassRule]] = {
+    "proportional": Proportional,
+    "rank": Ranked,
+    "lap": LossAdjusted,
+}

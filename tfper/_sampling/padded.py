@@ -1,7 +1,5 @@
 """The window rule for recurrent agents, whose windows stop with their episode."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tfper._episodes import flags as f
@@ -67,8 +65,10 @@ class Padded(EpisodeRule):
         self._window_bits.write(plan.slots, tf.cast(off_period, tf.uint8))
 
         # A new frame is drawable at once if this very add has ended its episode.
-        changed = plan.slots, plan.earlier_slots(self.num_steps - 1)
-        on_change(*[Change(slots, self.reevaluate(plan.after, slots)) for slots in changed])
+        earlier = plan.earlier_slots(self.num_steps - 1)
+        new = Change(plan.slots, self.reevaluate(plan.after, plan.slots))
+        completed = Change(earlier, self.reevaluate(plan.after, earlier))
+        on_change(new, completed)
 
         # If the running episode is no longer than this add, the one before it has ended.
         is_over = plan.read_state(self._running) <= tf.cast(plan.steps, tf.int64)
@@ -83,7 +83,9 @@ class Padded(EpisodeRule):
     def _is_on_period(self, ring: Ring, slots: tf.Tensor) -> tf.Tensor:
         return ring.holds(slots) & ~self._window_bits.read(slots, lambda x: f.has(x, OFF_PERIOD))
 
-    def _allow_tails(self, ring: Ring, last_slots: Any, lengths: Any, on_change: OnChange) -> None:
+    def _allow_tails(
+        self, ring: Ring, last_slots: tf.Tensor, lengths: tf.Tensor, on_change: OnChange
+    ) -> None:
         """Reevaluates the last `num_steps - 1` windows of episodes that have just ended.
 
         They were not whole, and so not drawable. `last_slots` holds each environment's newest slot

@@ -10,7 +10,9 @@ from tfper._sampling.windows import WindowRule
 from tfper._writing import NO_KEY, Plan, Ring
 from tfper._xla import Array, Lifetime, Rows, Variables
 
-_ONE, _INFINITY, _MAGNITUDE = 0x3F800000, 0x7F800000, 0x7FFFFFFF
+_ONE = 0x3F800000
+_INFINITY = 0x7F800000
+_MAGNITUDE = 0x7FFFFFFF
 _INHERITED = 0x80000000
 """Under "max_stored", this spare bit marks a default priority whose window had to wait for more
 frames. Such a priority is never handed on. If it were, an outlier would pass from each waiting
@@ -23,7 +25,9 @@ class Priorities:
     def __init__(
         self, variables: Variables, options: Options, mass_rule: MassRule, window_rule: WindowRule
     ) -> None:
-        self._mass_rule, self._window_rule, size = mass_rule, window_rule, options.capacity
+        self._mass_rule = mass_rule
+        self._window_rule = window_rule
+        size = options.capacity
         self._bits = Array(variables, "priorities", tf.uint32, [size], rows=size)
         self._max_seen = variables.declare("max_seen", tf.uint32, (), _ONE, Lifetime.CLEARED)
         self.irregular = variables.declare("irregular_updates", tf.int64, [3])
@@ -81,7 +85,8 @@ class Priorities:
         """
         bits = tf.bitcast(errors, tf.uint32) & _MAGNITUDE
         finite = bits < _INFINITY
-        accepted, capped = live & finite, self._mass_rule.is_capped(bits)
+        accepted = live & finite
+        capped = self._mass_rule.is_capped(bits)
         kinds = [tf.broadcast_to(stale, tf.shape(bits)), live & ~finite, accepted & capped]
         self.irregular.add(tf.stack([tf.reduce_sum(tf.cast(kind, tf.int32)) for kind in kinds]))
         seen = tf.reduce_max(tf.where(accepted & ~capped, bits, 0))

@@ -5,7 +5,6 @@ The invariant: a slot's leaf is its priority's mass if its window is drawable, a
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -17,6 +16,7 @@ from tfper._sampling.extremes import Extreme
 from tfper._sampling.priorities import Priorities
 from tfper._sampling.windows import Change, WindowRule
 from tfper._state.nodes import Nodes
+from tfper._types import Size
 from tfper._writing import NO_KEY, Plan, Ring
 from tfper._xla import Count, ReadableArray, Rows, Variables, loops
 
@@ -48,7 +48,13 @@ class Sampler:
         self.assigned_beta = variables.declare("beta", tf.float32, initial=-1)
         """The value last assigned to `beta`, or -1 while that of the constructor holds."""
 
-    def add(self, plan: Plan, flags: Any, errors: tf.Tensor | None, default: Any) -> None:
+    def add(
+        self,
+        plan: Plan,
+        flags: tf.Tensor | None,
+        errors: tf.Tensor | None,
+        default: tf.Tensor | None,
+    ) -> None:
         """Gives new frames their priorities, and updates the leaves of the windows they change."""
         self.priorities.add(plan, errors, default)
         self.window_rule.add(plan, flags, functools.partial(self._write_leaves, plan.after))
@@ -61,7 +67,12 @@ class Sampler:
         self._write_leaves(ring, Change(Rows(slots), self.window_rule.drawable(ring, slots)))
 
     def draw(
-        self, ring: Ring, replica: Any, count: Count | None, num_steps: Any, count_masked: bool
+        self,
+        ring: Ring,
+        replica: Size,
+        count: Count | None,
+        num_steps: int | None,
+        count_masked: bool,
     ) -> Draw:
         """Chooses `count` windows of `num_steps`. A size of None leaves that axis out.
 
@@ -78,8 +89,10 @@ class Sampler:
             self.masked_rows.add(tf.where(found, 0, tf.size(slots)))
 
         rows = [] if count is None else [count.computed]
-        slots, mass = tf.reshape(slots, rows), tf.reshape(mass, rows)
-        starts, steps = (slots, 0) if num_steps is None else (slots[..., None], tf.range(num_steps))
+        slots = tf.reshape(slots, rows)
+        mass = tf.reshape(mass, rows)
+        starts = slots if num_steps is None else slots[..., None]
+        steps = 0 if num_steps is None else tf.range(num_steps)
         num_drawable = self.window_rule.num_drawable.read()
         cause = tf.where(num_drawable > 0, Cause.ALL_ZERO, Cause.RULED_OUT)
         cause = tf.where(enough, cause, tf.where(ring.longest > 0, Cause.TOO_FEW, Cause.EMPTY))
@@ -101,7 +114,8 @@ class Sampler:
 
         `ring` is a function, so that the loop reads the counters itself and is handed no tensors.
         """
-        rule, length = self.window_rule, min(num_steps, ring().length)
+        rule = self.window_rule
+        length = min(num_steps, ring().length)
 
         def is_due() -> tf.Tensor:
             return rule.has_frames(ring(), num_steps) & tf.not_equal(rule.num_steps, length)
@@ -116,7 +130,8 @@ class Sampler:
     def can_draw(self, ring: Ring, num_steps: int) -> tf.Tensor:
         """Whether a window of `num_steps` could be drawn. For a new length it searches for one."""
         rule = self.window_rule
-        enough, has_mass = rule.has_frames(ring, num_steps), self.nodes.root() > 0
+        enough = rule.has_frames(ring, num_steps)
+        has_mass = self.nodes.root() > 0
         if rule.fixed_num_steps:
             return enough & has_mass
         if num_steps > ring.length:
@@ -172,7 +187,8 @@ class Sampler:
         if second is None:
             self.nodes.write(first.slots, self._leaves(first))
         else:
-            values, later = self._leaves(first), self._leaves(second)
+            values = self._leaves(first)
+            later = self._leaves(second)
             self.nodes.write_two(first.slots, values, second.slots, later)
             slots = tf.concat([slots, second.slots.indices], 0)
 

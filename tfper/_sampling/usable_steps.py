@@ -56,7 +56,8 @@ class UsableSteps(EpisodeRule):
     def add(self, plan: Plan, flags: tf.Tensor | None, on_change: OnChange) -> None:
         """A new terminal is usable at once. Each new frame may also make the one before usable."""
         overwritten = self.drawable(plan.before, plan.slots.indices)
-        terminals, previous = f.has(flags, f.TERMINAL), plan.earlier_slots(1)
+        terminals = f.has(flags, f.TERMINAL)
+        previous = plan.earlier_slots(1)
         counted = self._flags.read(previous.indices, lambda flags: f.has(flags, f.TERMINAL))
         usable = self.evaluate(plan.after, previous.indices, 1)
         gained = f.bit(terminals, 1) + f.bit(usable & ~counted, 1) - f.bit(overwritten, 1)
@@ -73,7 +74,8 @@ class UsableSteps(EpisodeRule):
         flags = tf.cast(self._flags.read(later), tf.int32)
         followers = ops.materialize_on_cpu(ring.neighbors(slots)[1])
         follows = (times <= followers) & ~f.has(flags, f.START)
-        is_terminal, has_next = f.has(flags[:-1], f.TERMINAL), follows[1:]
+        is_terminal = f.has(flags[:-1], f.TERMINAL)
+        has_next = follows[1:]
         is_usable = follows[:-1] & ~f.has(flags[:-1], f.BOUNDARY) & (is_terminal | has_next)
         goes_on = tf.pad(is_usable[1:], [[0, 1], [0, 0]]) & (times[1:] < n_step)
         # Each step gives the span that would end with it, in one number. The shortest wins.

@@ -35,7 +35,8 @@ class WindowRule:
 
     def __init__(self, variables: Variables, options: Options, flags: ReadableArray | None) -> None:
         """`flags` holds the episode flags of the stored frames, if the buffer follows episodes."""
-        self.fixed_num_steps, self._period = options.num_steps, options.period
+        self.fixed_num_steps = options.num_steps
+        self._period = options.period
         self._num_steps = variables.declare("num_steps", tf.uint32, initial=options.num_steps or 1)
         self.num_drawable = variables.declare("num_drawable", tf.int64, lifetime=Lifetime.DERIVED)
 

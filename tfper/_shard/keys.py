@@ -1,11 +1,12 @@
 """The programs that follow keys along their episodes, and that export or change their frames."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tfper._episodes import flags as f
+from tfper._episodes import resets
 from tfper._episodes.streams import NextStep
+from tfper._inputs import packing
+from tfper._shard.blocks import Block
 from tfper._shard.shard import Shard
 from tfper._writing import NO_KEY, Ring
 from tfper._xla import Rows, kernels, scatters
@@ -16,7 +17,8 @@ def shift(shard: Shard, keys: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
     ring = shard.ring()
     slots, live = ring.locate(keys)
     steps = tf.clip_by_value(steps, -ring.length, ring.length)
-    distance, forwards = tf.cast(tf.abs(steps), tf.int32), steps > 0
+    distance = tf.cast(tf.abs(steps), tf.int32)
+    forwards = steps > 0
     reached = _count_frames(shard, ring, slots, tf.where(live, distance, 0), forwards)
     later = ring.generations.keys(ring.generations.numbers(keys) + steps * ring.num_environments)
     return tf.where(live & tf.equal(reached, distance), later, NO_KEY)
@@ -30,11 +32,14 @@ def steps_left(shard: Shard, keys: tf.Tensor, limit: tf.Tensor) -> tf.Tensor:
     return _count_frames(shard, ring, slots, tf.where(live, limit, 0), tf.ones_like(live))
 
 
-def _count_frames(shard: Shard, ring: Ring, slots: Any, limit: Any, forwards: Any) -> tf.Tensor:
+def _count_frames(
+    shard: Shard, ring: Ring, slots: tf.Tensor, limit: tf.Tensor, forwards: tf.Tensor
+) -> tf.Tensor:
     """Counts the frames of each slot's episode that are stored after it, or before it."""
     before, after = ring.neighbors(slots)
     limit = tf.clip_by_value(tf.where(forwards, after, before), 0, limit)
-    if not (episodes := shard.episodes):
+    episodes = shard.episodes
+    if episodes is None:
         return limit
     rows = slots.shape.num_elements()
     return kernels.merged(rows, lambda: episodes.run_lengths(ring, slots, limit, forwards))
@@ -42,12 +47,16 @@ def _count_frames(shard: Shard, ring: Ring, slots: Any, limit: Any, forwards: An
 
 def is_boundary(shard: Shard, keys: tf.Tensor) -> tf.Tensor:
     """Whether each frame may be a boundary frame. Without flags, the frame before must tell."""
-    slots, _ = (ring := shard.ring()).locate(keys)
+    ring = shard.ring()
+    slots, _ = ring.locate(keys)
     if shard.episodes:
         return f.has(shard.episodes.stored.read(slots), f.BOUNDARY)
     stream = NextStep(shard.options)
     before = shard.storage.read(ring, ring.earlier(slots, 1), tf.constant(True), stream.fields)
-    return (ring.ids(slots) > 0) & (stream.ends(before)[0] | tf.equal(ring.neighbors(slots)[0], 0))
+    has_ended, _ = stream.ends(before)
+    num_earlier, _ = ring.neighbors(slots)
+    is_oldest = tf.equal(num_earlier, 0)
+    return tf.where(is_oldest, resets.may_be_reset_step(ring.ids(slots), is_oldest), has_ended)
 
 
 def is_start(shard: Shard, keys: tf.Tensor) -> tf.Tensor:
@@ -73,7 +82,9 @@ def _is_last(values: tf.Tensor) -> tf.Tensor:
     return scatters.scatter(tf.zeros_like(values), order, tf.cast(is_last, tf.int32)) > 0
 
 
-def export(shard: Shard, keys: tf.Tensor, kept: int, samplers: dict[int, int]) -> tuple[Any, Any]:
+def export(
+    shard: Shard, keys: tf.Tensor, kept: int, samplers: dict[int, int]
+) -> tuple[Block, tf.Tensor]:
     """Returns the fields, priorities and `kept` episode flags of `keys`, and which are live.
 
     `samplers` maps the indices of the target's samplers to those of the same names here.
@@ -81,8 +92,9 @@ def export(shard: Shard, keys: tf.Tensor, kept: int, samplers: dict[int, int]) -
     ring = shard.ring()
     slots, live = ring.locate(keys)
     flags = shard.episodes.stored.read(slots) if shard.episodes else tf.zeros_like(slots)
-    return {
-        "values": shard.gather(ring, slots, tf.constant(True)),
-        "priorities": {target: shard.priorities(keys, own) for target, own in samplers.items()},
-        "known_flags": tf.cast(flags, tf.int32) & kept,
-    }, live
+    block = Block(
+        inputs=packing.unpacked(shard.gather(ring, slots, tf.constant(True))),
+        priorities={target: shard.priorities(keys, own) for target, own in samplers.items()},
+        known_flags=tf.cast(flags, tf.int32) & kept,
+    )
+    return block, live

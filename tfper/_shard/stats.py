@@ -1,13 +1,14 @@
 """The health of a buffer."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tfper import _install
 from tfper._inputs import checks
 from tfper._shard.shard import Shard
+from tfper._types import TensorLike
 from tfper._xla import Rows
 
 
@@ -47,43 +48,52 @@ class ReplayStats(NamedTuple):
         """Returns a table with a line for each field."""
         return "\n".join(f"{name:22}{_format(value):>13}" for name, value in self._asdict().items())
 
-    def write_summaries(self, step: Any = None, prefix: str = "replay") -> None:
+    def write_summaries(self, step: TensorLike | None = None, prefix: str = "replay") -> None:
         """Writes every field to the default summary writer, for TensorBoard."""
         _install.require("tensorboard", "tensorboard")
         for name, value in self._asdict().items():
             tf.summary.scalar(f"{prefix}/{name}", value, step=step)
 
 
-def _format(value: Any) -> str:
+def _format(value: tf.Tensor) -> str:
     number = checks.static(value)
     if isinstance(number, float):
         return f"{number:,.1f}" if 100 <= number < 1e9 else f"{number:.4g}"
     return f"{number:,}" if isinstance(number, int) else str(value)
 
 
+class _Tally(NamedTuple):
+    drawable: tf.Tensor
+    squared_probabilities: tf.Tensor
+    largest_priority: tf.Tensor
+    """As uint32 bits."""
+
+
 def measure(shard: Shard, index: int) -> ReplayStats:
     """Passes over one shard's priorities."""
-    ring, sampler = shard.ring(), shard.samplers[index]
+    ring = shard.ring()
+    sampler = shard.samplers[index]
     total = sampler.nodes.root()
 
-    def tally(slots: Rows, sums: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
-        drawable, squares, largest = sums
+    def tally(slots: Rows, so_far: _Tally) -> _Tally:
         leaves = tf.where(slots.used, sampler.nodes.leaves(slots.indices), 0.0)
+        squares = tf.where(leaves > 0, tf.square(leaves / total), 0.0)
         priorities = sampler.priorities.read(slots.indices)
-        return (
-            drawable + slots.count(leaves > 0),
-            squares + tf.reduce_sum(tf.where(leaves > 0, tf.square(leaves / total), 0.0)),
-            tf.maximum(largest, tf.reduce_max(tf.where(ring.holds(slots.indices), priorities, 0))),
+        largest = tf.reduce_max(tf.where(ring.holds(slots.indices), priorities, 0))
+        return _Tally(
+            drawable=so_far.drawable + slots.count(leaves > 0),
+            squared_probabilities=so_far.squared_probabilities + tf.reduce_sum(squares),
+            largest_priority=tf.maximum(so_far.largest_priority, largest),
         )
 
-    drawable, squares, largest = ring.fold(tally, (0, 0.0, tf.zeros([], tf.uint32)))
+    sums = ring.fold(tally, _Tally(0, 0.0, tf.zeros([], tf.uint32)))
     stale, nonfinite, capped = tf.unstack(sampler.priorities.irregular.read())
     return ReplayStats(
         frames=tf.cast(ring.size, tf.int64),
-        drawable_windows=tf.cast(drawable, tf.int64),
+        drawable_windows=tf.cast(sums.drawable, tf.int64),
         total_mass=total,
-        max_priority=tf.bitcast(largest, tf.float32),
-        effective_sample_size=tf.math.reciprocal_no_nan(squares),
+        max_priority=tf.bitcast(sums.largest_priority, tf.float32),
+        effective_sample_size=tf.math.reciprocal_no_nan(sums.squared_probabilities),
         stale_updates=stale,
         nonfinite_updates=nonfinite,
         capped_updates=capped,
@@ -99,7 +109,8 @@ def merge(shards: Sequence[ReplayStats]) -> ReplayStats:
         return shards[0]
     stacked = ReplayStats(*[tf.stack(values) for values in zip(*shards, strict=True)])
     sizes = stacked.effective_sample_size
-    active, squares = tf.reduce_sum(tf.sign(sizes)), tf.math.reciprocal_no_nan(sizes)
+    active = tf.reduce_sum(tf.sign(sizes))
+    squares = tf.math.reciprocal_no_nan(sizes)
     return ReplayStats(*map(tf.reduce_sum, stacked))._replace(
         max_priority=tf.reduce_max(stacked.max_priority),
         effective_sample_size=tf.math.divide_no_nan(active**2, tf.reduce_sum(squares)),

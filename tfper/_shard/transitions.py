@@ -1,12 +1,16 @@
 """Draws n-step transitions: two frames, and the discounted return between them."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from tfper._math import returns
 from tfper._sampling.draws import Draw
 from tfper._sampling.usable_steps import Spans, UsableSteps
-from tfper._shard.shard import Shard
+from tfper._shard.shard import Drawn, Shard
+from tfper._types import Nest, Size, TensorLike
+from tfper._writing import Ring
 from tfper._xla import Count, kernels, ops
 
 
@@ -25,14 +29,14 @@ class Transitions(NamedTuple):
         newest frame.
     """
 
-    frame: Any
-    next_frame: Any
+    frame: Nest
+    next_frame: Nest
     returns: tf.Tensor
     discounts: tf.Tensor
     steps: tf.Tensor
 
 
-def note_n_step(batch: Transitions, n_step: Any) -> None:
+def note_n_step(batch: Transitions, n_step: TensorLike) -> None:
     """Lets `known_n_step` tell, while a graph is traced, what `batch.steps` shows only later."""
     if isinstance(n_step, int) and not tf.executing_eagerly():
         batch.steps.tfper_n_step = n_step
@@ -43,73 +47,108 @@ def known_n_step(batch: Transitions) -> int | None:
 
 
 class Request(NamedTuple):
-    """What a program is compiled for. Fields are named by their indices, or None for all."""
+    """The transitions that a caller wants. Fields are named by their indices, or None for all."""
 
-    most: int
-    """The largest `n_step`."""
+    n_step: Size
+    gamma: tf.Tensor
+    max_n_step: int
+    """The largest `n_step`, for which the program is compiled."""
     reward: int
     fields: tuple[int, ...] | None
     next_fields: tuple[int, ...] | None
 
 
+class _Starts(NamedTuple):
+    """The first frames of some transitions."""
+
+    slots: tf.Tensor
+    is_valid: tf.Tensor
+    """One bool for all rows, or one for each. The other rows become zeros."""
+    draw: Draw | None = None
+    """The draw that has chosen them, if they were drawn."""
+
+
 def draw_transitions(
-    shard: Shard, replica: Any, count: Count | None, count_masked: bool, index: int, **options: Any
-) -> tuple[tuple[Transitions, Draw], tf.Tensor]:
+    shard: Shard,
+    replica: Size,
+    count: Count | None,
+    count_masked: bool,
+    index: int,
+    request: Request,
+) -> tuple[Drawn, tf.Tensor]:
     """Like `Shard.sample`, for transitions. Their frames are flat lists of fields."""
 
-    def choose() -> tuple[tf.Tensor, tf.Tensor, Draw]:
+    def choose() -> _Starts:
         draw = shard.samplers[index].draw(shard.ring(), replica, count, None, count_masked)
-        return tf.reshape(draw.slots, [-1]), draw.found, draw
+        return _Starts(tf.reshape(draw.slots, [-1]), draw.found, draw)
 
-    batch, draw = _gather(shard, index, 1 if count is None else count.computed, choose, **options)
+    batch, starts = _gather(shard, index, 1 if count is None else count.computed, choose, request)
     if count is None:
         batch = ops.map_leaves(lambda x: x[0], batch)
-    return (batch, draw), draw.summary()
+    assert starts.draw
+    return Drawn(batch, starts.draw), starts.draw.summary()
 
 
-def read_transitions(shard: Shard, keys: tf.Tensor, index: int, **options: Any) -> tuple[Any, Any]:
+def read_transitions(
+    shard: Shard, keys: tf.Tensor, index: int, request: Request
+) -> tuple[Transitions, tf.Tensor]:
     """Returns the transitions that start at `keys`, and which of those are usable steps."""
 
-    def choose() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        usable = shard.is_drawable(keys, index)
-        return shard.ring().locate(keys)[0], usable, usable
+    def choose() -> _Starts:
+        is_usable = shard.is_drawable(keys, index)
+        slots, _ = shard.ring().locate(keys)
+        return _Starts(slots, is_usable)
 
-    return _gather(shard, index, keys.shape.num_elements(), choose, **options)
+    batch, starts = _gather(shard, index, keys.shape.num_elements(), choose, request)
+    return batch, starts.is_valid
 
 
 def _gather(
-    shard: Shard, index: int, rows: Any, choose: Any, n_step: Any, gamma: Any, request: Request
-) -> tuple[Transitions, Any]:
-    """`choose` returns the slots to start at, which of them are valid, and the second result."""
+    shard: Shard, index: int, rows: Size | None, choose: Callable[[], _Starts], request: Request
+) -> tuple[Transitions, _Starts]:
+    """Returns the transitions that begin where `choose` says. It calls that in a merged kernel."""
     rule = shard.samplers[index].window_rule
     assert isinstance(rule, UsableSteps)
 
-    def follow() -> tuple[Any, ...]:
-        (slots, valid, result), ring = choose(), shard.ring()
-        steps, is_terminal, has_next = rule.spans(ring, slots, n_step, request.most)
-        spans = Spans(tf.where(valid, steps, 0), is_terminal | ~valid, has_next & valid)
-        between, always = ring.later(slots, tf.range(request.most)[:, None]), tf.constant(True)
-        indices = request.reward, shard.options.discount_field
-        frames = [i if i is None else shard.gather(ring, between, always, [i])[i] for i in indices]
-        return slots, valid, result, spans, *_returns(frames[0], frames[1], spans, gamma)
+    def follow() -> tuple[_Starts, Spans, returns.Discounted]:
+        starts = choose()
+        ring = shard.ring()
+        spans = rule.spans(ring, starts.slots, request.n_step, request.max_n_step)
+        spans = Spans(
+            steps=tf.where(starts.is_valid, spans.steps, 0),
+            is_terminal=spans.is_terminal | ~starts.is_valid,
+            has_next=spans.has_next & starts.is_valid,
+        )
+        return starts, spans, _discounted(shard, ring, starts.slots, spans, request)
 
-    slots, valid, result, spans, returns, discounts = kernels.merged(rows, follow)
+    starts, spans, discounted = kernels.merged(rows, follow)
     ring = shard.ring()
-    frame = shard.gather(ring, slots, valid, request.fields)
-    later = shard.gather(ring, ring.later(slots, spans.steps), spans.has_next, request.next_fields)
-    return Transitions(frame, later, returns, discounts, spans.steps), result
+    frame = shard.gather(ring, starts.slots, starts.is_valid, request.fields)
+    next_slots = ring.later(starts.slots, spans.steps)
+    next_frame = shard.gather(ring, next_slots, spans.has_next, request.next_fields)
+    batch = Transitions(frame, next_frame, discounted.returns, discounted.discounts, spans.steps)
+    return batch, starts
 
 
-def _returns(rewards: tf.Tensor, discounts: Any, spans: Spans, gamma: tf.Tensor) -> tuple[Any, Any]:
-    """Returns the discounted sum of each span's rewards, and the discount of what follows it.
+def _discounted(
+    shard: Shard, ring: Ring, slots: tf.Tensor, spans: Spans, request: Request
+) -> returns.Discounted:
+    """Returns the discounted sum of each span's rewards, and the discount of what follows it."""
+    gamma = request.gamma
+    times = tf.range(request.max_n_step)[:, None]
+    between = ring.later(slots, times)
 
-    `rewards` and a `Trajectory`'s `discounts` are `[most, B, ...]`. Past a span they are unused.
-    """
-    taken = tf.range(rewards.shape[0])[:, None] < spans.steps
+    def read(field: int) -> tf.Tensor:
+        """Returns `[max_n_step, B, ...]` values, of which those past a span are not used."""
+        values = shard.gather(ring, between, tf.constant(True), [field])[field]
+        return tf.cast(values, gamma.dtype)
+
+    rewards = read(request.reward)
+    is_in_span = times < spans.steps
     factors = gamma
-    if discounts is not None:
-        factors *= tf.cast(tf.reshape(discounts, tf.shape(taken)), gamma.dtype)
-    expand = (..., *[None] * (rewards.shape.rank - 2))
-    steps = tf.where(taken[expand], tf.cast(rewards, gamma.dtype), 0), tf.where(taken, factors, 1)
-    total, product = ops.fold_rows(lambda a, b: (a[0] + a[1][expand] * b[0], a[1] * b[1]), steps)
-    return total, tf.where(spans.is_terminal, tf.zeros_like(gamma), product)
+    if shard.options.discount_field is not None:  # A `Trajectory` has a discount of its own.
+        factors *= tf.reshape(read(shard.options.discount_field), tf.shape(is_in_span))
+    rewards = ops.where_rows(is_in_span, rewards, tf.zeros_like(rewards))
+    joined = returns.of_steps(rewards, tf.where(is_in_span, factors, 1))
+    discounts = tf.where(spans.is_terminal, tf.zeros_like(gamma), joined.discounts)
+    return joined._replace(discounts=discounts)

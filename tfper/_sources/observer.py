@@ -1,15 +1,15 @@
 """`PyObserver`: feeds a buffer from a Python loop, `PyDriver` or `train.Actor`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from tfper._actors.writer import Writer
 from tfper._buffer.replay import PrioritizedReplay
-from tfper._episodes.flags import BOUNDARY
-from tfper._inputs import FinalObservations, checks
+from tfper._episodes import resets
+from tfper._inputs import FinalObservations, Leaf, checks
 from tfper._sending.sender import Sender
+from tfper._types import Nest, TensorLike
 
 
 class PyObserver:
@@ -18,9 +18,9 @@ class PyObserver:
     def __init__(
         self,
         buffer: PrioritizedReplay | Writer,
-        priority_fn: Callable[[Any], Any] | None = None,
+        priority_fn: Callable[[Nest], TensorLike | None] | None = None,
         chunk: int = 1,
-        environments: Any = None,
+        environments: TensorLike | None = None,
     ) -> None:
         """Makes an observer. As a context manager, it flushes on leaving the block.
 
@@ -36,37 +36,44 @@ class PyObserver:
                 f"buffer must be a tfper buffer or writer, not {type(buffer).__name__}. An "
                 "environment that record has wrapped adds its steps itself."
             )
-        self._priority_fn, self._chunk = priority_fn, checks.positive_int("chunk", chunk)
-        self._sender = sender = Sender(buffer, environments, self._chunk, is_raw=True)
-        options, self._rows = sender.sink.options, len(sender.environments)
-        self._fields, self._finals = options.fields, FinalObservations(options)
-        if options.final_observations:
-            sender.chunk.leaves.extend(self._finals.fields.zeros(*sender.chunk.flags.shape))
+        self._priority_fn = priority_fn
+        self._chunk = checks.positive_int("chunk", chunk)
+        self._sender = Sender(buffer, environments, self._chunk, is_raw=True)
+        self._options = self._sender.sink.options
+        self._rows = len(self._sender.environments)
+        self._finals = FinalObservations(self._options)
+        if self._options.final_observations:
+            rows, room = self._sender.chunk.flags.shape
+            self._sender.chunk.leaves.extend(self._finals.fields.zeros(rows, room))
 
-    def __call__(self, trajectory: Any, final_observations: Any = None) -> None:
+    def __call__(self, trajectory: Nest, final_observations: Nest = None) -> None:
         """Takes a step, and what `add_batch` takes as `final_observations`.
 
         If an error or an interrupt loses the step, the stream breaks there.
         """
-        sender, finals = self._sender, final_observations
-        resets: Any = sender.sink.options.autoreset == "next_step"
+        sender = self._sender
+        fields = self._options.fields
+        next_flags: np.ndarray | int = resets.flags_after_loss(self._options)
         try:
             sender.inherit()
-            leaves = self._fields.leaves(trajectory)
-            if np.ndim(leaves[0]) == self._fields.specs[0].shape.rank:
+            leaves = fields.leaves(trajectory)
+            lacks_batch_axis = np.ndim(leaves[0]) == fields.specs[0].shape.rank
+            if lacks_batch_axis:
                 leaves = [np.asarray(leaf)[None] for leaf in leaves]
-                finals = None if finals is None else self._finals.with_batch_axis(finals)
-            leaves = self._fields.check_leaves(leaves, [self._rows])
-            resets = self._finals.resets_next(leaves, [self._rows])
-            leaves += self._finals.check(finals, leaves, [self._rows]) or []
-            errors = self._priority_fn(trajectory) if self._priority_fn else None
-            errors = None if errors is None else _as_priorities(errors, self._rows)
-            is_full = sender.chunk.counts.item(0) == self._chunk
-            if is_full or (errors is None) != (sender.chunk.priorities is None):
+                if final_observations is not None:
+                    final_observations = self._finals.with_batch_axis(final_observations)
+            leaves = fields.check_leaves(leaves, [self._rows])
+            next_flags = resets.flags_after(self._options, leaves, [self._rows])
+            leaves += self._finals.check(final_observations, leaves, [self._rows]) or []
+            errors = self._errors_of(trajectory)
+
+            # A chunk has priorities for all of its steps, or for none.
+            fits_chunk = (errors is None) == (sender.chunk.priorities is None)
+            if not fits_chunk or sender.chunk.counts.item(0) == self._chunk:
                 self.flush()
-            is_full = sender.take(self._write, leaves, errors, resets)
+            is_full = sender.run_locked(self._write, leaves, errors, next_flags)
         except BaseException:
-            sender.break_off(flags=BOUNDARY * np.int32(resets))
+            sender.break_off(flags=next_flags)
             raise
         if is_full:
             self.flush()
@@ -85,7 +92,7 @@ class PyObserver:
     def close(self) -> None:
         """Flushes. A later observer continues the episodes, unless you call `reset` first."""
         self.flush()
-        self._sender.take(self._sender.hand_on)
+        self._sender.run_locked(self._sender.hand_on)
 
     def __enter__(self) -> "PyObserver":
         return self
@@ -93,23 +100,29 @@ class PyObserver:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _write(self, leaves: list[Any], errors: np.ndarray | None, resets: np.ndarray) -> bool:
+    def _errors_of(self, trajectory: Nest) -> np.ndarray | None:
+        errors = self._priority_fn(trajectory) if self._priority_fn else None
+        return None if errors is None else _as_priorities(errors, self._rows)
+
+    def _write(self, leaves: list[Leaf], errors: np.ndarray | None, next_flags: np.ndarray) -> bool:
         """Puts a step with those that wait. Returns whether they fill a chunk."""
-        sender, chunk = self._sender, self._sender.chunk
-        if (errors is None) != (chunk.priorities is None):
-            room = None if errors is None else np.zeros(chunk.flags.shape)
-            sender.chunk = chunk = chunk._replace(priorities=room)
+        sender = self._sender
+        if (errors is None) != (sender.chunk.priorities is None):
+            room = None if errors is None else np.zeros(sender.chunk.flags.shape)
+            sender.chunk = sender.chunk._replace(priorities=room)
+        chunk = sender.chunk
         step = chunk.counts.item(0)
         for gathered, leaf in zip(chunk.leaves, leaves, strict=False):
             gathered[:, step] = leaf
         if chunk.priorities is not None:
             chunk.priorities[:, step] = errors
-        chunk.flags[:, step], sender.next_flags[:] = sender.next_flags, BOUNDARY * resets
+        chunk.flags[:, step] = sender.next_flags
+        sender.next_flags[:] = next_flags
         chunk.counts.fill(step + 1)
         return step + 1 == self._chunk
 
 
-def _as_priorities(errors: Any, rows: int) -> np.ndarray:
+def _as_priorities(errors: TensorLike, rows: int) -> np.ndarray:
     """Checks what `priority_fn` returned."""
     errors = np.asarray(errors)
     if not np.can_cast(errors.dtype, np.float64, "same_kind"):

@@ -1,30 +1,68 @@
 """`record`. It imports Gymnasium only when it is called."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Unpack, overload
 
 import tensorflow as tf
 
 from tfper._actors.writer import Writer
 from tfper._buffer.replay import PrioritizedReplay
 from tfper._inputs import checks
+from tfper._inputs.keywords import SourceOptions
 from tfper._sending.sender import Sender
 from tfper._sources import frames
 from tfper._sources.recorder import Recorder
+from tfper._types import Nest, TensorLike
+
+if TYPE_CHECKING:
+    import gymnasium as gym
+
+    from tfper._sources.wrappers import RecordEnv, RecordVectorEnv
 
 
+@overload
 def record(
-    env: Any,
+    env: "gym.vector.VectorEnv",
     max_length: int | None = None,
     *,
     replay: PrioritizedReplay | Writer | None = None,
-    environments: Any = None,
+    environments: TensorLike | None = None,
     chunk: int = 1,
-    extra_spec: dict[str, Any] | None = None,
-    info_spec: dict[str, Any] | None = None,
+    extra_spec: Mapping[str, Nest] | None = None,
+    info_spec: Mapping[str, Nest] | None = None,
     reward_spec: tf.TensorSpec | None = None,
-    **options: Any,
-) -> Any:
+    **options: Unpack[SourceOptions],
+) -> "RecordVectorEnv": ...
+
+
+@overload
+def record(
+    env: "gym.Env",
+    max_length: int | None = None,
+    *,
+    replay: PrioritizedReplay | Writer | None = None,
+    environments: TensorLike | None = None,
+    chunk: int = 1,
+    extra_spec: Mapping[str, Nest] | None = None,
+    info_spec: Mapping[str, Nest] | None = None,
+    reward_spec: tf.TensorSpec | None = None,
+    **options: Unpack[SourceOptions],
+) -> "RecordEnv": ...
+
+
+def record(
+    env: "gym.Env | gym.vector.VectorEnv",
+    max_length: int | None = None,
+    *,
+    replay: PrioritizedReplay | Writer | None = None,
+    environments: TensorLike | None = None,
+    chunk: int = 1,
+    extra_spec: Mapping[str, Nest] | None = None,
+    info_spec: Mapping[str, Nest] | None = None,
+    reward_spec: tf.TensorSpec | None = None,
+    **options: Unpack[SourceOptions],
+) -> "RecordEnv | RecordVectorEnv":
     """Wraps a Gymnasium `Env` or `VectorEnv`, so that its steps go into the wrapper's `replay`.
 
     The wrapper behaves as `env` does, in any autoreset mode. It adds each step, each episode's last
@@ -50,40 +88,39 @@ def record(
       **options: Those of `PrioritizedReplay`, for a new buffer. `windows` defaults to
         "transitions".
     """
-    from tfper._sources.wrappers import (
-        RecordEnv,
-        RecordVectorEnv,
-        VectorEnv,
-        gym,
-        map_spaces,
-        refuse_old_gym,
-    )
+    from tfper._sources import spaces, wrappers
 
-    if not isinstance(env, gym.Env | VectorEnv):
-        refuse_old_gym(getattr(env, "observation_space", None), "env.observation_space")
-        raise TypeError(f"env must be a Gymnasium Env or VectorEnv, not {type(env).__name__}.")
-    frames.check_arguments(replay, max_length, options, PrioritizedReplay | Writer)
-    is_vector, chunk = isinstance(env, VectorEnv), checks.positive_int("chunk", chunk)
-    if reward_spec is None:
-        rewards = getattr(env.unwrapped, "reward_space", None)
-        reward_spec = tf.TensorSpec(getattr(rewards, "shape", []))
-    observation, action = map_spaces(lambda x, _: frames.spec_for(x.shape, x.dtype), env)
-    spec = frames.frame_spec(observation, action, reward_spec)
-    for name, more in ("extra_spec", extra_spec or {}), ("info_spec", info_spec or {}):
-        if not isinstance(more, Mapping):
-            raise TypeError(f"{name} must map names to specs, as in {{'tag': tf.TensorSpec([])}}.")
-        if taken := sorted(spec.keys() & more.keys()):
-            raise ValueError(f"{name} has {taken[0]!r}, which every frame has already. Rename it.")
-        spec |= more
+    batch_shape = spaces.batch_shape(env)
+    frames.check_options(options)
+    if replay is not None:
+        frames.check_target(replay, (PrioritizedReplay, Writer), max_length, options)
+    chunk = checks.positive_int("chunk", chunk)
+    spec = spaces.frame_spec(env, reward_spec)
+    spec = _with_fields(spec, "extra_spec", extra_spec or {})
+    spec = _with_fields(spec, "info_spec", info_spec or {})
     if replay is None:
-        if max_length is None or environments is not None:
-            raise ValueError("Pass max_length for a new buffer, or replay and maybe environments.")
-        replay = frames.new_buffer(spec, env.num_envs if is_vector else 1, max_length, options)
+        if max_length is None:
+            raise ValueError(
+                "record needs max_length to build a buffer, or replay to fill one of yours."
+            )
+        if environments is not None:
+            raise ValueError(
+                "environments selects some environments of an existing buffer. Pass that buffer as "
+                "replay, or leave environments out."
+            )
+        replay = frames.new_buffer(spec, math.prod(batch_shape), max_length, options)
+
     sender = Sender(replay, environments, chunk)
-    frames.check_buffer(sender, spec, map_spaces(lambda space, _: space.dtype, env))
-    recorder = Recorder(sender, chunk, [env.num_envs] if is_vector else [], sorted(info_spec or ()))
-    choices = env.single_action_space if is_vector else env.action_space
-    if isinstance(choices, gym.spaces.Discrete):
-        sender.sink.declare((), [int(choices.start), int(choices.start + choices.n - 1)])
-    kind = RecordVectorEnv if is_vector else RecordEnv
-    return kind(env, replay, recorder, spec, {*(extra_spec or ())})
+    frames.check_buffer(sender, spec, spaces.map_spaces(lambda space, _: space.dtype, env))
+    recorder = Recorder(sender, chunk, batch_shape, sorted(info_spec or ()))
+    sender.sink.declare(actions=spaces.extreme_actions(env))
+    return wrappers.wrap(env, wrappers.Destination(replay, recorder, spec, set(extra_spec or ())))
+
+
+def _with_fields(spec: dict[str, Nest], argument: str, more: Mapping[str, Nest]) -> dict[str, Nest]:
+    """Returns a frame's spec with the fields that an argument of `record` adds."""
+    if not isinstance(more, Mapping):
+        raise TypeError(f"{argument} must map names to specs, as in {{'tag': tf.TensorSpec([])}}.")
+    if taken := sorted(spec.keys() & more.keys()):
+        raise ValueError(f"{argument} has {taken[0]!r}, which every frame has already. Rename it.")
+    return {**spec, **more}

@@ -1,56 +1,37 @@
 """The Gymnasium wrappers behind `record`. They tell a `Recorder` what each call has done."""
 
 from collections.abc import Callable
-from typing import Any
-
-from tfper import _install
-
-_install.require("gymnasium", '"gymnasium>=1.1"')
+from typing import Any, NamedTuple, cast
 
 import gymnasium as gym
 import numpy as np
 import tensorflow as tf
-from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
+from tfper._actors.writer import Writer
+from tfper._buffer.replay import PrioritizedReplay
 from tfper._inputs import Fields
-from tfper._sources.recorder import Recorder
+from tfper._sources.recorder import Info, Mask, Recorder
+from tfper._types import Nest, TensorLike
 
-_ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 _MOST_ENDS_IN_A_ROW = 4
 """Play may go on after a lost life, and the very next step may end it again."""
 
 
-def refuse_old_gym(space: Any, name: str) -> None:
-    """Its classes have the same names as Gymnasium's, so a message must tell them apart."""
-    if any(kind.__module__.startswith("gym.") for kind in type(space).__mro__):
-        raise TypeError(
-            f"{name} is a space of the old Gym, and not of Gymnasium. Build env with "
-            "gymnasium.make. An environment of TF-Agents has its own time_step_spec() and "
-            "action_spec(), and adds its steps through a driver."
-        )
+class Destination(NamedTuple):
+    """Where the steps of an environment go, and in which form."""
+
+    buffer: PrioritizedReplay | Writer
+    recorder: Recorder
+    spec: dict[str, Nest]
+    extras: set[str]
+    """The fields whose values the user passes to each `step`."""
 
 
-def map_spaces(function: Callable[[Any, str], Any], env: Any, skip_text: bool = False) -> list[Any]:
-    """Returns nests of `function(space, its name)` for one environment's observation and action."""
-
-    def nest_of(space: gym.Space, name: str) -> Any:
-        if isinstance(space, _ARRAY_SPACES):
-            return function(space, name)
-        if isinstance(space, spaces.Dict):
-            kept = [key for key in space if not (skip_text and isinstance(space[key], spaces.Text))]
-            return {key: nest_of(space[key], f"{name}[{key!r}]") for key in kept}
-        if isinstance(space, spaces.Tuple):
-            return tuple(nest_of(part, f"{name}[{i}]") for i, part in enumerate(space))
-        refuse_old_gym(space, name)
-        raise TypeError(
-            f"{name} is a {type(space).__name__} space, which has no fixed shape of numbers. Wrap "
-            "env to have only Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple spaces."
-        )
-
-    single = "single_" if isinstance(env, VectorEnv) else ""
-    names = f"{single}observation_space", f"{single}action_space"
-    return [nest_of(getattr(env, name), f"env.{name}") for name in names]
+def wrap(env: gym.Env | VectorEnv, destination: Destination) -> "RecordEnv | RecordVectorEnv":
+    if isinstance(env, VectorEnv):
+        return RecordVectorEnv(env, destination)
+    return RecordEnv(env, destination)
 
 
 class _Recording:
@@ -59,22 +40,24 @@ class _Recording:
     env: Any
     _has_ended: Any
     """Whether the last step of each environment was an end."""
-    _record_step: Callable[..., None]
+    _record_step: Callable[[dict[str, Nest], Nest, Info], None]
     """Takes all fields of a step's frames but the observations, and then what followed it."""
-    _record_reset: Callable[..., None]
+    _record_reset: Callable[[Nest, Info, np.ndarray | None], None]
     """Takes what a reset gave, and a mask of the environments or None for all."""
 
-    def __init__(self, env: Any, replay: Any, recorder: Recorder, spec: Any, extras: set) -> None:
+    def __init__(self, env: gym.Env | VectorEnv, destination: Destination) -> None:
         super().__init__(env)  # type: ignore[call-arg]
         self._has_ended = np.zeros(env.num_envs, bool) if isinstance(env, VectorEnv) else False
-        self._ends_in_a_row: Any = np.zeros(np.shape(self._has_ended), np.int64)
-        self.replay = replay
-        """The buffer that takes the steps."""
-        self.is_first: Any = np.logical_not(self._has_ended)
+        self._ends_in_a_row: np.ndarray | int = np.zeros(np.shape(self._has_ended), np.int64)
+        self.replay = cast(PrioritizedReplay, destination.buffer)
+        """The buffer that takes the steps. In an actor, it is the writer that `record` got."""
+        self.is_first: Mask = np.logical_not(self._has_ended)
         """Whether a reset gave each of the observations that were last returned."""
-        self._recorder, self._extras = recorder, extras
-        self._action, self._was_reset = Fields(spec["action"], "action"), False
-        self._reward_shape = (*np.shape(self._has_ended), *spec["reward"].shape)
+        self._recorder = destination.recorder
+        self._extras = destination.extras
+        self._action = Fields(destination.spec["action"], "action")
+        self._was_reset = False
+        self._reward_shape = (*np.shape(self._has_ended), *destination.spec["reward"].shape)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Box2D, MuJoCo and ALE are copied as new environments, which are not in mid-episode."""
@@ -84,35 +67,40 @@ class _Recording:
             self._recorder.end_all()
             self._lose_track()
 
-    def step(self, action: Any, extras: dict[str, Any] | None = None) -> Any:
+    def step(
+        self, action: Nest, extras: dict[str, Nest] | None = None
+    ) -> tuple[Nest, Any, Any, Any, dict[str, Any]]:
         """Steps the environment. `extras` has the values of the fields in `extra_spec`."""
         if not self._was_reset:
             raise gym.error.ResetNeeded("Call reset on the wrapper that record returned first.")
-        if (extras or self._extras) and {*(extras or ())} != self._extras:
+        extras = extras or {}
+        if extras.keys() != self._extras:
             raise ValueError(
-                f"extras has the fields {sorted(extras or ())}, but extra_spec has "
+                f"extras has the fields {sorted(extras)}, but extra_spec has "
                 f"{sorted(self._extras)}. Pass each of those to every step."
             )
-        step = {"action": self._copy(action), **(extras or {})}
+        step = {"action": self._copy(action), **extras}
         self._recorder.prepare()
         try:
-            results = observation, reward, terminated, truncated, info = self.env.step(action)
+            observation, reward, terminated, truncated, info = self.env.step(action)
             step["reward"] = _to_rewards(reward, self._reward_shape)
             step["terminated"] = np.asarray(terminated, bool)
             step["truncated"] = np.asarray(truncated, bool)
-            self._recorder.sender.take(self._record_step, step, observation, info)
+            self._recorder.sender.run_locked(self._record_step, step, observation, info)
         except BaseException:
             self._lose_track()
             raise
         self._recorder.flush_if_full()
-        return results
+        return observation, reward, terminated, truncated, info
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(
+        self, *, seed: int | list[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Nest, dict[str, Any]]:
         mask = (options or {}).get("reset_mask")  # A vector environment takes it out of `options`.
         self._recorder.prepare()
         try:
             observation, info = self.env.reset(seed=seed, options=options)
-            self._recorder.sender.take(self._record_reset, observation, info, mask)
+            self._recorder.sender.run_locked(self._record_reset, observation, info, mask)
         except BaseException:
             self._lose_track()
             raise
@@ -131,7 +119,7 @@ class _Recording:
         finally:
             self.env.close(**keywords)
 
-    def _count_ends(self, ends: Any) -> None:
+    def _count_ends(self, ends: Mask) -> None:
         """Raises if an environment is stepped again and again after its end, without a reset."""
         self._ends_in_a_row = (self._ends_in_a_row + 1) * ends
         if np.any(self._ends_in_a_row > _MOST_ENDS_IN_A_ROW):
@@ -146,14 +134,15 @@ class _Recording:
         self._has_ended = np.zeros_like(self._has_ended)
         self._recorder.sender.break_off()
 
-    def _copy(self, action: Any) -> Any:
+    def _copy(self, action: Nest) -> Nest:
         """Returns the action as new arrays, since an environment may change it in place."""
-        if (fields := self._action).paths == [()]:
+        fields = self._action
+        if fields.paths == [()]:
             return _to_array(action, fields.specs[0])
         return fields.unflatten(list(map(_to_array, fields.leaves(action), fields.specs)))
 
 
-def _to_rewards(rewards: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _to_rewards(rewards: TensorLike, shape: tuple[int, ...]) -> np.ndarray:
     """Returns an array. One small float becomes float32 at once, which spares it a slower check."""
     is_small = isinstance(rewards, float) and abs(rewards) < 1e38
     is_single = is_small or getattr(rewards, "dtype", None) == np.float32
@@ -163,7 +152,7 @@ def _to_rewards(rewards: Any, shape: tuple[int, ...]) -> np.ndarray:
     return rewards if rewards.shape == shape else rewards.reshape(shape)
 
 
-def _to_array(action: Any, spec: tf.TensorSpec) -> np.ndarray:
+def _to_array(action: TensorLike, spec: tf.TensorSpec) -> np.ndarray:
     array = np.array(action)
     return array.astype(spec.dtype.as_numpy_dtype) if array.dtype == bool else array
 
@@ -171,48 +160,53 @@ def _to_array(action: Any, spec: tf.TensorSpec) -> np.ndarray:
 class RecordEnv(_Recording, gym.Wrapper):
     """Records a single environment."""
 
-    def __init__(self, env: gym.Env, *arguments: Any) -> None:
-        super().__init__(env, *arguments)
+    def __init__(self, env: gym.Env, destination: Destination) -> None:
+        super().__init__(env, destination)
         while isinstance(env, gym.Wrapper) and not isinstance(env, gym.wrappers.Autoreset):
             env = env.env
         self._resets_itself = isinstance(env, gym.wrappers.Autoreset)
 
     @property
-    def spec(self) -> Any:
+    def spec(self) -> gym.envs.registration.EnvSpec | None:  # type: ignore[override]
         """It leaves this wrapper out, so that `gym.make` and Minari can build the environment."""
         return self.env.spec
 
-    def _record_step(self, step: dict[str, Any], observation: Any, info: Any) -> None:
+    def _record_step(self, step: dict[str, Nest], observation: Nest, info: Info) -> None:
         recorder = self._recorder
         if self._resets_itself and self._has_ended:
             self._record_reset(observation, info, None)
             return
-        self._has_ended, self.is_first = bool(step["terminated"] or step["truncated"]), False
+        self._has_ended = bool(step["terminated"] or step["truncated"])
+        self.is_first = False
         if self._has_ended or self._ends_in_a_row:
             self._count_ends(self._has_ended)
         recorder.add_steps(step)
         recorder.observe(observation, info)
-        if self._has_ended:  # Play may go on after a terminal.
-            recorder.end_episodes() if step["truncated"] else recorder.break_before_next(True)
+        if step["truncated"]:  # It is usable only with its last observation.
+            recorder.end_episodes()
+        elif self._has_ended:  # Play may go on after a terminal.
+            recorder.break_before_next(True)
 
-    def _record_reset(self, observation: Any, info: Any, mask: np.ndarray | None) -> None:
+    def _record_reset(self, observation: Nest, info: Info, mask: np.ndarray | None) -> None:
         self._recorder.end_episodes()
         self._recorder.observe(observation, info)
-        self._has_ended, self.is_first = False, True
+        self._has_ended = False
+        self.is_first = True
         self._ends_in_a_row = 0
 
 
 class RecordVectorEnv(_Recording, VectorWrapper):
     """Records a vector environment."""
 
-    def __init__(self, env: VectorEnv, *arguments: Any) -> None:
-        super().__init__(env, *arguments)
+    def __init__(self, env: VectorEnv, destination: Destination) -> None:
+        super().__init__(env, destination)
         inner = env.unwrapped
         # Environments may share one `metadata`, so an attribute of their own comes first.
         mode = getattr(inner, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         if mode is None:
             raise ValueError('env does not say how it resets. Set env.metadata["autoreset_mode"].')
-        self._mode, self._is_ale = AutoresetMode(mode), hasattr(inner, "ale")
+        self._mode = AutoresetMode(mode)
+        self._is_ale = hasattr(inner, "ale")
         if self._is_ale and self._mode is AutoresetMode.SAME_STEP and self._recorder.info:
             raise ValueError(
                 "info_spec needs the info of each last observation, which ale-py does not give in "
@@ -221,31 +215,39 @@ class RecordVectorEnv(_Recording, VectorWrapper):
         # Without shared memory, an AsyncVectorEnv resets after an end even if `reset` came between.
         self._resets_again = getattr(inner, "shared_memory", True) is False
         self._obeys_mask = self._is_ale or isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
-        self._game_starts: Any = None
+        self._game_starts: np.ndarray | None = None
 
-    def _record_step(self, step: dict[str, Any], observation: Any, info: Any) -> None:
-        recorder, ends = self._recorder, step["terminated"] | step["truncated"]
+    def _record_step(self, step: dict[str, Nest], observation: Nest, info: Info) -> None:
+        recorder = self._recorder
+        ends = step["terminated"] | step["truncated"]
         if self._mode is AutoresetMode.DISABLED:
             self._count_ends(ends)
         is_next_step = self._mode is AutoresetMode.NEXT_STEP
-        resets = self._has_ended if is_next_step else ends & (self._mode is AutoresetMode.SAME_STEP)
+        if is_next_step:
+            was_reset = self._has_ended
+        else:
+            was_reset = ends if self._mode is AutoresetMode.SAME_STEP else np.zeros_like(ends)
         if self._is_ale:
-            resets = resets & self._starts_game(info)
-        has_resets, self._has_ended, self.is_first = np.count_nonzero(resets), ends, resets
+            was_reset = was_reset & self._starts_game(info)
+        self._has_ended = ends
+        self.is_first = was_reset
 
-        if has_resets and is_next_step:
-            recorder.end_episodes(resets)
-        recorder.add_steps(step, ~resets if has_resets and is_next_step else True)
-        if has_resets and not is_next_step:
-            recorder.observe_finals(_of_each(info, "final_obs"), info, resets)
-            recorder.end_episodes(resets)
+        if not np.count_nonzero(was_reset):
+            recorder.add_steps(step)
+        elif is_next_step:  # Those environments have only been reset, and have taken no step.
+            recorder.end_episodes(was_reset)
+            recorder.add_steps(step, ~was_reset)
+        else:  # They have taken their last step, and have then been reset.
+            recorder.add_steps(step)
+            recorder.observe_finals(_of_each(info, "final_obs"), info, was_reset)
+            recorder.end_episodes(was_reset)
         recorder.observe(observation, info)
         if np.count_nonzero(ends):
             recorder.break_before_next(ends)  # Play may go on, as after a lost life.
             if np.count_nonzero(step["truncated"]):  # It is usable only with its last observation.
                 recorder.end_episodes(step["truncated"])
 
-    def _record_reset(self, observation: Any, info: Any, mask: np.ndarray | None) -> None:
+    def _record_reset(self, observation: Nest, info: Info, mask: np.ndarray | None) -> None:
         if mask is not None and not self._obeys_mask:  # CartPole's own vector resets all.
             mask = mask | self._recorder.differs(observation)
         rows = True if mask is None else np.asarray(mask, bool)
@@ -257,19 +259,20 @@ class RecordVectorEnv(_Recording, VectorWrapper):
             self._starts_game(info)
         self._has_ended = self._has_ended & (np.logical_not(rows) | self._resets_again)
 
-    def _starts_game(self, info: Any) -> np.ndarray:
+    def _starts_game(self, info: Info) -> np.ndarray:
         """Whether each of ale-py's environments has begun a new game since the last call.
 
         With `life_loss_info`, ale-py sets `terminated` at a lost life and plays on. Its counts of
         frames tell that from a reset.
         """
         starts = _of_each(info, "frame_number") - _of_each(info, "episode_frame_number")
-        before, self._game_starts = self._game_starts, starts
-        return np.asarray(starts != before, bool)
+        has_begun = np.asarray(starts != self._game_starts, bool)
+        self._game_starts = starts
+        return has_begun
 
 
-def _of_each(info: Any, name: str) -> Any:
-    """Returns an entry of `info` for all environments. DictInfoToList makes `info` a list."""
+def _of_each(info: Info, name: str) -> np.ndarray:
+    """Returns an entry of `info` for all environments."""
     if isinstance(info, list):
         return np.fromiter((own.get(name) for own in info), object)
     return info[name]

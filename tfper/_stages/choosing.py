@@ -104,12 +104,15 @@ def _flops(op: tf.Operation) -> int:
     if op.type in ("MatMul", "BatchMatMulV2"):
         is_transposed = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
         left = op.inputs[0].shape
-        result, terms = op.outputs[0], left[-2 if is_transposed else -1] if left.rank else 0
+        result = op.outputs[0]
+        terms = left[-2 if is_transposed else -1] if left.rank else 0
     elif op.type == "Conv2D":
-        result, terms = op.outputs[0], op.inputs[1].shape[:3].num_elements()
+        result = op.outputs[0]
+        terms = op.inputs[1].shape[:3].num_elements()
     elif op.type in ("Conv2DBackpropInput", "Conv2DBackpropFilter"):
         kernel = op.inputs[1] if op.type == "Conv2DBackpropInput" else op.outputs[0]
-        result, terms = op.inputs[2], kernel.shape[:3].num_elements()
+        result = op.inputs[2]
+        terms = kernel.shape[:3].num_elements()
     else:
         return 0
     if result.dtype != tf.float32:

@@ -62,7 +62,8 @@ def _product(op: tf.Operation, left: tf.Tensor, right: tf.Tensor) -> tf.Tensor |
 
 def _has_wide_blocks(windows: SlidingWindows) -> bool:
     """Whether a strided convolution is faster on blocks, as are the first two of Nature's DQN."""
-    rows, columns = windows.rows, windows.columns
+    rows = windows.rows
+    columns = windows.columns
     fills_blocks = rows.size % rows.stride == 0 and columns.size % columns.stride == 0
     is_wide = min(windows.block_size, rows.windows * columns.windows) >= _WIDE
     is_strided_batch = rows.stride > 1 and windows.batch > 1
@@ -105,7 +106,8 @@ def _max_pool_gradient(
     windows: SlidingWindows, images: tf.Tensor, maxima: tf.Tensor, gradients: tf.Tensor
 ) -> tf.Tensor:
     """The first largest pixel of a window gets its gradient. XLA would scatter them one by one."""
-    rows, columns = windows.rows, windows.columns
+    rows = windows.rows
+    columns = windows.columns
     width = columns.shifts * columns.stride
     blocks = windows.to_blocks(images, fill=-math.inf)
     winners = tf.zeros(maxima.shape)  # Each is `row * width + column` within its window.

@@ -4,10 +4,10 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import tensorflow as tf
 
+from tfper._types import Nest, Trace
 from tfper._xla import internals
 
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
@@ -22,17 +22,14 @@ _DENSE_WRITES = "Assign", "ResourceApply"
 _SPARSE_WRITES = "ResourceScatter", "ResourceSparseApply", "ResourceStridedSliceAssign"
 _WRITES_OF_GENERATORS = "Rng", "StatefulStandardNormal", "StatefulTruncated", "StatefulUniform"
 
-Trace = Any
-"""A concrete function. TensorFlow's public type lacks its attributes, such as `graph`."""
-
 LOCK = threading.RLock()
 """One thread at a time traces the user's code, since a first call may build layers and slots."""
 
 
 def trace(
     name: str,
-    function: Callable[..., Any],
-    specs: Sequence[Any],
+    function: Callable[..., Nest],
+    specs: Sequence[tf.TensorSpec],
     for_xla: bool,
     may_debug: bool = False,
 ) -> Trace:
@@ -42,7 +39,7 @@ def trace(
     do without, such as one with an `if` on a tensor.
     """
 
-    def body(*inputs: Any) -> Any:
+    def body(*inputs: tf.Tensor) -> Nest:
         with tf.variable_creator_scope(internals.create_eager_variable):
             return function(*inputs)
 

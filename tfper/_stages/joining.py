@@ -58,7 +58,8 @@ class Programs:
     ) -> None:
         """`inputs` has the specs of what a call brings, and `outputs` names what it wants."""
         parts = [joined(group) for group in groups(stages)]
-        specs, self._programs = dict(inputs), list[_Program]()
+        specs = dict(inputs)
+        self._programs: list[_Program] = []
         for index, part in enumerate(parts):
             wanted = {*outputs, *[name for later in parts[index + 1 :] for name in later.takes]}
             self._programs.append(_Program(part, specs, wanted, counter))
@@ -82,7 +83,8 @@ class _Program:
             self._gives[name] = slice(start, start + len(leaves_of(stage.gives[name])))
             start = self._gives[name].stop
         input_specs = [specs[name] for name in stage.takes]
-        takes, gives = self._takes, tuple(self._gives)
+        takes = self._takes
+        gives = tuple(self._gives)
 
         def program(*inputs: tf.Tensor) -> list[tf.Tensor]:
             results = stage.run(dict(zip(takes, refilled(input_specs, inputs), strict=True)))

@@ -1,20 +1,20 @@
 """Repeats a function in a graph or under XLA, and keeps its last result."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from tfper._stages import stage
+from tfper._types import Nest, Size
 
 
 def repeat(
-    function: Callable[[], Any],
-    result_specs: Any,
+    function: Callable[[], Nest],
+    result_specs: Nest,
     times: int,
     only_while: Callable[[], tf.Tensor] | None = None,
-    stops: Callable[[Any], tf.Tensor] | None = None,
-) -> Any:
+    stops: Callable[[Nest], tf.Tensor] | None = None,
+) -> Nest:
     """Returns the last result, or zeros if `function` never runs.
 
     `only_while` is asked before each turn, and `stops` gets each result. Without those the host
@@ -23,15 +23,19 @@ def repeat(
     if times == 1 and only_while is None:
         return function()
 
-    def is_due(turn: Any) -> tf.Tensor:
+    def is_due(turn: Size) -> tf.Tensor:
         return tf.less(turn, times) & (only_while() if only_while else True)
 
-    def run(turn: tf.Tensor, _: tf.Tensor, last: list[tf.Tensor]) -> tuple[Any, Any, Any]:
+    def run(
+        turn: tf.Tensor, _: tf.Tensor, last: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor]]:
         result = function()
         due = is_due(turn + 1) if times > 1 else tf.constant(False)
-        return turn + 1, due & ~stops(result) if stops else due, stage.leaves_of(result)
+        if stops:
+            due &= ~stops(result)
+        return turn + 1, due, stage.leaves_of(result)
 
-    def goes_on(turn: tf.Tensor, due: tf.Tensor, _: Any) -> tf.Tensor:
+    def goes_on(turn: tf.Tensor, due: tf.Tensor, _: list[tf.Tensor]) -> tf.Tensor:
         return due if only_while or stops else turn < times
 
     start = 0, is_due(0), stage.leaves_of(stage.zeros(result_specs))

@@ -42,9 +42,11 @@ class Rewriter:
         failures: status.Failures,
         random: seeding.RandomStream,
     ) -> None:
-        self._kernels, self._is_stock = kernels, is_stock
+        self._kernels = kernels
+        self._is_stock = is_stock
         self._is_xla_on_cpu = kernels.xla and on_cpu
-        self._failures, self._random = failures, random
+        self._failures = failures
+        self._random = random
         self._status: tf.Tensor
         self._key: seeding.Key | None = None
         self._random_ops = itertools.count()
@@ -64,7 +66,9 @@ class Rewriter:
             self._put_back(handle.deref(), earlier)
         return outputs, self._status
 
-    def _copy_graph(self, graph: Graph, inputs: Tensors, only_if: Any = None) -> Tensors:
+    def _copy_graph(
+        self, graph: Graph, inputs: Tensors, only_if: tf.Tensor | None = None
+    ) -> Tensors:
         """The graph's checks count `only_if` that tensor is true."""
         copies = {old.ref(): new for old, new in zip(graph.inputs, inputs, strict=True)}
         reads: _Copies = {}
@@ -87,7 +91,7 @@ class Rewriter:
         return [copies[x.ref()] for x in graph.outputs]
 
     def _copy_op(
-        self, graph: Graph, op: tf.Operation, inputs: Tensors, only_if: Any = None
+        self, graph: Graph, op: tf.Operation, inputs: Tensors, only_if: tf.Tensor | None = None
     ) -> Tensors:
         if op.type == "Identity":
             return inputs
@@ -206,7 +210,8 @@ class Rewriter:
         if op.type in graphs.LOOPS:
             return self._copy_loop(bodies[0], bodies[1], inputs)
 
-        choice, arguments = inputs[0], inputs[1:]
+        choice = inputs[0]
+        arguments = inputs[1:]
         if op.type in graphs.BRANCHES and not graph.is_used(op):
             choice = tf.cast(tf.reshape(choice, []), tf.bool)
             if _only_asserts(graph.within(op)):
@@ -253,7 +258,9 @@ class Rewriter:
         def goes_on(turn: tf.Tensor, before: tf.Tensor, values: Tensors) -> tf.Tensor:
             return self._nested(condition, all_inputs(values), before)[0]
 
-        def run(turn: tf.Tensor, before: tf.Tensor, values: Tensors) -> tuple[Any, Any, Tensors]:
+        def run(
+            turn: tf.Tensor, before: tf.Tensor, values: Tensors
+        ) -> tuple[tf.Tensor, tf.Tensor, Tensors]:
             self._key = outer_key and outer_key.in_loop(turn)
             *results, after = self._nested(body, all_inputs(values), before)
             self._key = outer_key
@@ -272,10 +279,13 @@ class Rewriter:
 
     @contextlib.contextmanager
     def _inside_body(self, before: tf.Tensor) -> Iterator[None]:
-        outer_status, was_nested = self._status, self._is_nested
-        self._status, self._is_nested = before, True
+        outer_status = self._status
+        was_nested = self._is_nested
+        self._status = before
+        self._is_nested = True
         yield
-        self._status, self._is_nested = outer_status, was_nested
+        self._status = outer_status
+        self._is_nested = was_nested
 
 
 def _is_rewritten(op: tf.Operation) -> bool:

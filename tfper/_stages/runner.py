@@ -5,7 +5,8 @@
 - A seed: the random ops of each stage follow its `RandomStream`.
 - Summaries: TensorFlow's kernels write the agent's own. After XLA, the host writes the losses.
 
-Before each call, `PythonValues` brings up to date what the programs have taken from Python.
+Before each call, the step's `PythonValues` checks what the programs have taken from Python. Its
+feeder writes the current value of each schedule into a variable that they read.
 
 A step that is called as plain Python is not traced here, unless its caller is compiled by XLA. It
 raises, draws random numbers and writes summaries as the buffer and the agent do by themselves.
@@ -25,6 +26,7 @@ from tfper._stages.joining import Leaves, Programs
 from tfper._stages.last_stage import LastStage
 from tfper._stages.stage import JitCompile, TracedStage, Values
 from tfper._stages.step import Step
+from tfper._types import Nest
 from tfper._xla import internals, tuning
 
 
@@ -32,11 +34,12 @@ class Runner:
     """Runs a step on the kernels that `jit_compile` chooses for each of its stages."""
 
     def __init__(self, step: Step, jit_compile: JitCompile) -> None:
-        self._step, self.jit_compile = step, jit_compile
+        self._step = step
+        self.jit_compile = jit_compile
         self._failures = status.Failures()
         self._watch = status.Watch(self._failures, step.learn.device)
         self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self._ready_at_reset = -1
+        self._ready_at_clears = -1
         self._plain = PlainRunner(step)
         self._traced: _Traced | None = None
 
@@ -51,7 +54,7 @@ class Runner:
         return f"{', '.join(x.name for x in self.stages)}: plain Python ({reason})"
 
     @tf.autograph.experimental.do_not_convert
-    def __call__(self) -> Any:
+    def __call__(self) -> Nest:
         """Runs the step, in eager mode or as a part of the caller's graph."""
         if internals.under_xla():
             return _run_under_callers_xla(self._step)
@@ -60,11 +63,12 @@ class Runner:
         if self._trace().reason_to_stay_python:
             return self._plain()
 
-        step, plan = self._step, self._plan(None)
+        step = self._step
+        plan = self._plan(None)
         step.python.feeder.require_feeding()
         only_while = step.can_draw if step.has_min_frames else None
         result = repeating.repeat(
-            lambda: self.result_of(self._call(plan.step, {})),
+            lambda: self.result_of(self._call(plan.programs, {})),
             self._result_specs,
             plan.calls,
             only_while,
@@ -73,34 +77,38 @@ class Runner:
         return result
 
     def run_eagerly(self, values: Leaves, last: LastStage | None = None) -> Leaves:
-        """Runs the step if there is enough to draw, and then `last`, which takes `values`."""
-        has_run_last = False
+        """Runs the step if there is enough to draw, and then a `last` stage, such as one that acts.
+
+        `values` has the inputs of `last`. The results of both are put into it, and it is returned.
+        """
+        was_last_included = False
         if not self._is_ready():
             values[self._step.result] = self._zeros
         elif self._trace().reason_to_stay_python:
             values[self._step.result] = stage.leaves_of(self._plain())
         else:
-            has_run_last = self._run_programs(values, last if last and last.can_join else None)
+            joined = last if last and last.can_join else None
+            was_last_included = self._run_programs(values, joined)
         if last is None:
             return values
-        return last.checked(values) if has_run_last else last.run_alone(values)
+        return last.checked(values) if was_last_included else last.run_alone(values)
 
     def _run_programs(self, values: Leaves, last: LastStage | None) -> bool:
-        """Returns whether `last` was a part of them."""
+        """Runs the step. Returns whether `last` has run too, as a part of its programs."""
         python = self._step.python
         python.refresh()
         plan = self._plan(last)
         if last and plan.includes_last:
             last.python.refresh()
-        self._call(plan.step, values)
+        self._call(plan.programs, values)
         for _ in range(plan.calls - 1):
             python.feeder.feed_again()
             # The agent's summaries may be due at any of the calls.
-            self._call(self._plan(last).step, values)
+            self._call(self._plan(last).programs, values)
         self._summarize(lambda: self.result_of(values))
         return plan.includes_last
 
-    def result_of(self, values: Leaves) -> Any:
+    def result_of(self, values: Leaves) -> Nest:
         return stage.refilled(self._result_specs, values[self._step.result])
 
     def _trace(self) -> "_Traced":
@@ -116,7 +124,7 @@ class Runner:
 
     def _call(self, programs: Programs, values: Leaves) -> Leaves:
         programs(values)
-        self._watch.look(values[self._step.learn.status][0])
+        self._watch.raise_if_failed(values[self._step.learn.status][0])
         return values
 
     def _is_ready(self) -> bool:
@@ -124,28 +132,28 @@ class Runner:
 
         The host must know this to count the steps, and must not wait for a GPU each time.
         """
-        resets = self._step.count_resets()
-        if self._ready_at_reset != resets and self._step.can_draw():
-            self._ready_at_reset = resets
-        return self._ready_at_reset == resets
+        clears = self._step.count_clears()
+        if self._ready_at_clears != clears and self._step.can_draw():
+            self._ready_at_clears = clears
+        return self._ready_at_clears == clears
 
     @functools.cached_property
     def _learn(self) -> TracedStage:
         return self.stages[self._step.stages.index(self._step.learn)]
 
     @property
-    def _result_specs(self) -> Any:
+    def _result_specs(self) -> Nest:
         return self._learn.gives[self._step.result]
 
     @functools.cached_property
     def _zeros(self) -> list[tf.Tensor]:
         return stage.leaves_of(stage.zeros(self._result_specs))
 
-    def _summarize(self, result: Callable[[], Any]) -> None:
+    def _summarize(self, result: Callable[[], Nest]) -> None:
         if internals.summary_writer() is not None and self._learn.kernels.xla:
             self._step.summarize(result())
 
-    def _writer_of_stages(self) -> Any:
+    def _writer_of_stages(self) -> "tf.summary.SummaryWriter | None":
         """Returns the writer of the agent's own summaries, if the next call is to write them."""
         writer = internals.summary_writer()
         if writer is None or self._learn.kernels.xla:
@@ -158,7 +166,9 @@ class Runner:
         python = self._step.python
         is_eager = tf.executing_eagerly()
         feeds_each_step = is_eager and python.feeder.feeds_each_step
-        key = last, writer, writer is not None and is_eager, feeds_each_step
+        # In eager mode the host decides when summaries are due, and in a graph the program does.
+        host_decides = writer is not None and is_eager
+        key = last, writer, host_decides, feeds_each_step
         if key not in self._plans:
             with graphs.LOCK, python.tracing():
                 if key not in self._plans:
@@ -175,7 +185,7 @@ class Runner:
         self, learn: TracedStage, last: LastStage | None, feeds_each_step: bool
     ) -> "_Plan":
         step = self._step
-        watched = joining.then(learn, lambda results: self._watch.keep(results[step.learn.status]))
+        watched = joining.then(learn, lambda results: self._watch.note(results[step.learn.status]))
         stages = [watched if x is self._learn else x for x in self.stages]
         outputs = [step.result, step.learn.status]
 
@@ -183,6 +193,7 @@ class Runner:
         loops_in_program = is_one_program and not (learn.is_slow_in_a_loop or feeds_each_step)
         calls = 1 if loops_in_program else step.times
         if loops_in_program:
+            # On an accelerator, a loop that may stop early would make the host wait at each turn.
             stops_at_failure = tuning.for_device(learn.device).on_cpu
             stages = [_repeated(step, joining.joined(stages), stops_at_failure)]
 
@@ -201,9 +212,11 @@ class _Traced:
 
 @dataclasses.dataclass(frozen=True)
 class _Plan:
-    step: Programs
+    """How one call of the step is divided into programs."""
+
+    programs: Programs
     calls: int
-    """How often the host calls `step`. It is 1 if a program repeats the step by itself."""
+    """How often the host calls them. It is 1 if a program repeats the step by itself."""
     includes_last: bool
 
 
@@ -214,16 +227,17 @@ class PlainRunner:
         self._step = step
         self._has_run = False
 
-    def __call__(self) -> Any:
+    def __call__(self) -> Nest:
         step = self._step
-        if internals.under_xla() and step.learn.random is not None:
+        can_be_rewritten = step.learn.random is not None  # It cannot on replicas or in a session.
+        if internals.under_xla() and can_be_rewritten:
             return _run_under_callers_xla(step)
         if tf.executing_eagerly():
             return self._run_as_python()
         with without_summaries_under_xla(), step.python.in_callers_graph():
             return self._run_as_python()
 
-    def _run_as_python(self) -> Any:
+    def _run_as_python(self) -> Nest:
         step = self._step
         if step.on_replicas:  # They cannot exchange their gradients inside a loop.
             return [step.run_once() for _ in range(step.times)][-1]
@@ -240,7 +254,7 @@ class PlainRunner:
             step.can_draw if step.has_min_frames else None,
         )
 
-    def _run_eagerly(self) -> Any:
+    def _run_eagerly(self) -> Nest:
         result = None
         for _ in range(self._step.times):
             if self._step.has_min_frames and not self._step.can_draw():
@@ -252,19 +266,19 @@ class PlainRunner:
         return self._zeros if result is None else result
 
     @functools.cached_property
-    def _zeros(self) -> Any:
+    def _zeros(self) -> Nest:
         with graphs.LOCK, self._step.python.tracing_for_shapes():
             traced = tf.function(self._step.run_once).get_concrete_function()
         return stage.zeros(tracing.result_specs(traced))
 
 
 def without_summaries_under_xla() -> contextlib.AbstractContextManager[Any]:
-    """Is for a step that stays plain Python under XLA, as on the replicas of a TPU."""
+    """Turns off the summaries of a step that stays plain Python under XLA, as on a TPU."""
     return tf.summary.record_if(False) if internals.under_xla() else contextlib.nullcontext()
 
 
 @tf.autograph.experimental.do_not_convert
-def _run_under_callers_xla(step: Step) -> Any:
+def _run_under_callers_xla(step: Step) -> Nest:
     """Nothing can raise there. A failed check still skips the update, and its results are NaN."""
     with step.python.in_callers_graph():
         whole = joining.joined(_trace_all(step, True, status.Failures(), in_loop=True))

@@ -67,7 +67,9 @@ _Stateless = Callable[[list[tf.Tensor], tf.DType, Key], tf.Tensor]
 """Maps an op's inputs, the type of its result, and a key to that result."""
 
 
-def _fractions(shape: Any, dtype: tf.DType, key: Key, offset: float = 0.0) -> tf.Tensor:
+def _fractions(
+    shape: tf.Tensor | list[tf.Tensor], dtype: tf.DType, key: Key, offset: float = 0.0
+) -> tf.Tensor:
     """Returns random multiples of the type's precision in [0, 1), plus `offset` times that."""
     bits = _MANTISSA_BITS[dtype]
     integers = tf.int64 if bits > 31 else tf.int32

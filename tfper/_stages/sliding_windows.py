@@ -48,7 +48,8 @@ class SlidingWindows:
         self, op: tf.Operation, image: Sequence[int], size: Sequence[int], result: Sequence[int]
     ) -> None:
         """`image` and `result` are the shapes before and after the forward op."""
-        self.batch, self.channels = image[0], image[3]
+        self.batch = image[0]
+        self.channels = image[3]
         axes = []
         for axis in 1, 2:
             stride = op.get_attr("strides")[axis]
@@ -61,7 +62,8 @@ class SlidingWindows:
 
     def to_blocks(self, images: tf.Tensor, fill: float = 0.0) -> tf.Tensor:
         """Returns `[batch, block row, block column, row in block, column in block, channel]`."""
-        rows, columns = self.rows, self.columns
+        rows = self.rows
+        columns = self.columns
         paddings = [[x.padding, max(x.covered - x.pixels - x.padding, 0)] for x in (rows, columns)]
         padded = tf.pad(images, [[0, 0], *paddings, [0, 0]], constant_values=fill)
         shape = self.batch, rows.blocks, rows.stride, columns.blocks, columns.stride, self.channels
@@ -70,7 +72,8 @@ class SlidingWindows:
 
     def from_blocks(self, blocks: tf.Tensor) -> tf.Tensor:
         """Undoes `to_blocks`. Pixels that lie in no block are 0."""
-        rows, columns = self.rows, self.columns
+        rows = self.rows
+        columns = self.columns
         shape = self.batch, rows.covered, columns.covered, self.channels
         padded = tf.reshape(tf.transpose(blocks, [0, 1, 3, 2, 4, 5]), shape)
         images = padded[:, rows.padding :, columns.padding :][:, : rows.pixels, : columns.pixels]
@@ -90,7 +93,8 @@ class SlidingWindows:
 
     def kernel_to_blocks(self, kernel: tf.Tensor) -> tf.Tensor:
         """Turns `[height, width, channels, filters]` into `[shift, block_size, filters]`."""
-        rows, columns = self.rows, self.columns
+        rows = self.rows
+        columns = self.columns
         paddings = [[0, x.shifts * x.stride - x.size] for x in (rows, columns)]
         padded = tf.pad(kernel, [*paddings, [0, 0], [0, 0]])
         split = tf.reshape(padded, [rows.shifts, rows.stride, columns.shifts, -1])
@@ -99,7 +103,8 @@ class SlidingWindows:
 
     def kernel_from_blocks(self, blocks: tf.Tensor) -> tf.Tensor:
         """Undoes `kernel_to_blocks`."""
-        rows, columns = self.rows, self.columns
+        rows = self.rows
+        columns = self.columns
         split = tf.reshape(blocks, [rows.shifts, columns.shifts, rows.stride, -1])
         shape = rows.shifts * rows.stride, columns.shifts * columns.stride, self.channels, -1
         return tf.reshape(tf.transpose(split, [0, 2, 1, 3]), shape)[: rows.size, : columns.size]
@@ -111,13 +116,21 @@ def of_op(op: tf.Operation) -> SlidingWindows | None:
     It is None for any other op, and for one that is dilated or grouped or has unknown shapes.
     """
     if op.type == "Conv2D":
-        image, kernel, result = op.inputs[0], op.inputs[1], op.outputs[0]
+        image = op.inputs[0]
+        kernel = op.inputs[1]
+        result = op.outputs[0]
     elif op.type == "Conv2DBackpropInput":
-        image, kernel, result = op.outputs[0], op.inputs[1], op.inputs[2]
+        image = op.outputs[0]
+        kernel = op.inputs[1]
+        result = op.inputs[2]
     elif op.type == "Conv2DBackpropFilter":
-        image, kernel, result = op.inputs[0], op.outputs[0], op.inputs[2]
+        image = op.inputs[0]
+        kernel = op.outputs[0]
+        result = op.inputs[2]
     elif op.type == "MaxPoolGrad":
-        image, kernel, result = op.inputs[0], None, op.inputs[2]
+        image = op.inputs[0]
+        kernel = None
+        result = op.inputs[2]
     else:
         return None
     if op.get_attr("data_format") != b"NHWC" or op.get_attr("padding") == b"EXPLICIT":

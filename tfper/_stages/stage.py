@@ -1,16 +1,17 @@
 """A stage of a step, as it is declared, and as it is once traced for the kernels that run it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import tensorflow as tf
 
 from tfper._stages.seeding import RandomStream
+from tfper._types import Nest
 from tfper._xla import ops
 
 JitCompile = bool | Literal["auto"]
-Values = dict[str, Any]
+Values = dict[str, Nest]
 """What stages pass to each other: nests of tensors, or their specs, by name."""
 
 
@@ -88,16 +89,16 @@ class TracedStage:
         return f"{self.name}: on {place.device_type}:{place.device_index}, {self.kernels}"
 
 
-def leaves_of(nest: Any) -> list[Any]:
+def leaves_of(nest: Nest) -> list[Any]:
     """Returns the tensors or specs of a nest, without the None of a field that was not drawn."""
     return [x for x in tf.nest.flatten(nest) if x is not None]
 
 
-def refilled(nest: Any, leaves: Any) -> Any:
+def refilled(nest: Nest, leaves: Iterable[tf.Tensor]) -> Nest:
     """Undoes `leaves_of`."""
     remaining = iter(leaves)
     return ops.map_leaves(lambda _: next(remaining), nest)
 
 
-def zeros(specs: Any) -> Any:
+def zeros(specs: Nest) -> Nest:
     return ops.map_leaves(lambda x: tf.zeros([size or 0 for size in x.shape], x.dtype), specs)

@@ -1,6 +1,7 @@
 """How a stage has ended, as an int64 scalar, and how the host learns of a failed check.
 
 XLA cannot raise. So on either kind of kernels a stage returns its status, and the host raises.
+A status is `PASSED`, `NOTHING_DRAWN`, or the number of the check that failed, which is above 0.
 """
 
 import functools
@@ -14,8 +15,8 @@ import tensorflow as tf
 from tfper._inputs import checks
 from tfper._xla import internals, tuning
 
-PASSED, NOTHING_DRAWN = np.int64(0), np.int64(-1)
-"""A status above 0 is the number of the check that failed."""
+PASSED = np.int64(0)
+NOTHING_DRAWN = np.int64(-1)
 SPEC = tf.TensorSpec([], tf.int64)
 
 _CALLS_BETWEEN_LOOKS = 100
@@ -82,13 +83,13 @@ class Watch:
             with tf.device("CPU:0"):
                 self._traced_calls = internals.plain_variable(tf.zeros([], tf.int64), "calls")
 
-    def keep(self, status: tf.Tensor) -> None:
-        """Is a part of the stage."""
+    def note(self, status: tf.Tensor) -> None:
+        """Notes a failure on an accelerator. It runs inside the stage's program."""
         if not self._on_cpu:
             self._kept.assign(first_of([self._kept, tf.maximum(status, PASSED)]), read_value=False)
 
-    def look(self, status: tf.Tensor) -> None:
-        """Follows each call."""
+    def raise_if_failed(self, status: tf.Tensor) -> None:
+        """The host calls this after each run of the program."""
         if self._on_cpu:
             self._failures.raise_for(status)
         elif not tf.executing_eagerly():

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from tfper._python.values import PythonValues
 from tfper._stages.stage import Stage, UserStage, Values
+from tfper._types import Nest
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,16 +21,16 @@ class Step:
     can_draw: Callable[[], tf.Tensor]
     has_min_frames: bool
     """Whether `can_draw` may be false although a draw would find something."""
-    count_resets: Callable[[], int]
+    count_clears: Callable[[], int]
     """Counts the clears and restores of the buffers. Only those can make `can_draw` false again."""
     counter: tf.Variable | None
     """A variable to which each run is known to add 1."""
-    summarize: Callable[[Any], None]
+    summarize: Callable[[Nest], None]
     """Writes summaries of the result, in the place of those that XLA cannot write."""
     on_replicas: bool
     python: PythonValues
 
-    def run_once(self) -> Any:
+    def run_once(self) -> Nest:
         """Runs the stages as plain Python, and returns the result."""
         values: Values = {}
         for stage in self.stages:

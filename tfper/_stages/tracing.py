@@ -8,7 +8,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tfper._stages import choosing, graphs, status
-from tfper._stages.graphs import Graph, Trace
+from tfper._stages.graphs import Graph
 from tfper._stages.rewriting import Rewriter
 from tfper._stages.stage import (
     JitCompile,
@@ -20,6 +20,7 @@ from tfper._stages.stage import (
     leaves_of,
     refilled,
 )
+from tfper._types import Trace
 from tfper._xla import heap, internals, ops, tuning
 
 _ALWAYS_COMPILED = Kernels(True, "a buffer's programs are always compiled")
@@ -66,7 +67,8 @@ class _Original(NamedTuple):
 
 class _Tracer:
     def __init__(self, stage: UserStage, specs: Values, failures: status.Failures) -> None:
-        self._stage, self._failures = stage, failures
+        self._stage = stage
+        self._failures = failures
         self._specs = _select(specs, stage.takes + stage.after)
         self._on_cpu = tuning.for_device(stage.device).on_cpu
 

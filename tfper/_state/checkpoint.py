@@ -7,11 +7,12 @@ import abc
 import json
 import re
 import threading
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import tensorflow as tf
 
 from tfper._state.placement import Placement
+from tfper._types import Nest
 from tfper._xla import internals
 
 Tensors = dict[str, tf.Tensor]
@@ -44,8 +45,18 @@ class Contents(Protocol):
     def dtypes(self, version: int) -> dict[str, tf.DType]:
         """Returns the names and types of the tensors in a checkpoint of `version`."""
 
-    def restore(self, tensors: Tensors, version: int) -> Any:
+    def restore(self, tensors: Tensors, version: int) -> Nest:
         """Assigns the tensors of a checkpoint. Returns what a session has to run for that."""
+
+
+class _Pickled(NamedTuple):
+    """What a pickle or a deep copy holds of a module."""
+
+    attributes: dict[str, Any]
+    placement_class: type[Placement]
+    device: str
+    header: str
+    tensors: Tensors
 
 
 class Checkpointed(internals.SavedModule):
@@ -62,18 +73,21 @@ class Checkpointed(internals.SavedModule):
     def _allocate(self, placement: type[Placement]) -> None:
         self._saver = _Saver(self._build(placement))
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        placement, header = self._placement, self._saver.header.serialize()
-        rest = {n: v for n, v in vars(self).items() if n not in self._BUILT}
-        return rest, type(placement), placement.device, header, self._saver.contents.save()
+    def __getstate__(self) -> _Pickled:
+        return _Pickled(
+            attributes={name: x for name, x in vars(self).items() if name not in self._BUILT},
+            placement_class=type(self._placement),
+            device=self._placement.device,
+            header=self._saver.header.serialize(),
+            tensors=self._saver.contents.save(),
+        )
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        rest, placement, device, header, tensors = state
-        self.__dict__.update(rest)
-        with tf.device(device):
-            self._allocate(placement)
-        self._saver.header.deserialize(header)
-        self._saver.header.restore(tensors)
+    def __setstate__(self, state: _Pickled) -> None:
+        self.__dict__.update(state.attributes)
+        with tf.device(state.device):
+            self._allocate(state.placement_class)
+        self._saver.header.deserialize(state.header)
+        self._saver.header.restore(state.tensors)
 
     def __copy__(self) -> "Checkpointed":
         """A shallow copy shares the variables."""
@@ -87,7 +101,7 @@ class Checkpointed(internals.SavedModule):
         parts = {name: self._placement.parts(name) for name in self._placement.variables}
         return {f"_{name}_{i}": part for name in parts for i, part in enumerate(parts[name])}
 
-    def _part_to_restore(self, name: str, is_unknown: bool) -> Any:
+    def _part_to_restore(self, name: str, is_unknown: bool) -> internals.Trackable | None:
         part = self._saver.find(name)
         if is_unknown and not self._saver.progress.has_found_header:
             raise ValueError(self._explain_foreign_part(name))
@@ -116,8 +130,11 @@ class _Saver:
     """
 
     def __init__(self, contents: Contents) -> None:
-        progress, header = _Progress(), _Header(contents)
-        self.contents, self.progress, self.header = contents, progress, header
+        progress = _Progress()
+        header = _Header(contents)
+        self.contents = contents
+        self.progress = progress
+        self.header = header
 
         # Methods would make a cycle of references, which would keep the frames alive.
         def serialize() -> Tensors:
@@ -130,28 +147,31 @@ class _Saver:
 
     def begin(self) -> dict[str, Any]:
         """Starts a save or a restore. Returns the two parts, by the names to save them under."""
-        self.progress.has_found_header, self.progress.version_to_read = False, None
+        self.progress.has_found_header = False
+        self.progress.version_to_read = None
         suffix = "" if self.contents.version == 1 else f"_{self.contents.version}"
         return {"_header": self.header, f"_state{suffix}": self._tensors}
 
-    def find(self, name: str) -> Any:
+    def find(self, name: str) -> internals.Trackable | None:
         """Returns the part that restores what a checkpoint holds under `name`, or None."""
         if name == "_header":
             self.progress.has_found_header = True
             return self.header
-        if self.progress.has_found_header and (match := re.fullmatch(r"_state(?:_(\d+))?", name)):
-            self.progress.version_to_read = min(int(match[1] or 1), self.contents.version)
-            return self._tensors
-        return None
+        match = re.fullmatch(r"_state(?:_(\d+))?", name)
+        if not (match and self.progress.has_found_header):
+            return None
+        self.progress.version_to_read = min(int(match[1] or 1), self.contents.version)
+        return self._tensors
 
 
 class _Header(internals.SavedString):
     """The format version and the metadata, as JSON. It refuses a checkpoint that does not fit."""
 
     def __init__(self, contents: Contents) -> None:
-        self._contents, self._version_read = contents, contents.version
+        self._contents = contents
+        self._version_read = contents.version
 
-    def restore(self, tensors: Tensors) -> Any:
+    def restore(self, tensors: Tensors) -> Nest:
         return self._contents.restore(tensors, self._version_read)
 
     def serialize(self) -> str:
@@ -168,7 +188,7 @@ class _Header(internals.SavedString):
                     f"{self._contents.version}. Upgrade tfper."
                 )
             saved = self._contents.upgrade_metadata(saved, version)
-        then = " Then pass that buffer to copy_from." * (saved["kind"] == "buffer")
+        then = " Then pass that buffer to copy_from." if saved["kind"] == "buffer" else ""
         for name, own in json.loads(json.dumps(self._contents.metadata)).items():
             if saved.get(name) != own:
                 raise ValueError(

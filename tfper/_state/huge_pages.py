@@ -11,7 +11,8 @@ import tensorflow as tf
 from tfper._xla import internals
 
 _HUGE_PAGE = 2**21
-_MADV_HUGEPAGE, _MADV_COLLAPSE = 14, 25
+_MADV_HUGEPAGE = 14
+_MADV_COLLAPSE = 25
 
 
 def request(variable: tf.Variable) -> None:

@@ -1,7 +1,6 @@
 """The nodes of a tree in one array, whose parents always follow its leaves."""
 
 import dataclasses
-from typing import Any
 
 import tensorflow as tf
 
@@ -14,11 +13,19 @@ class Nodes:
     """A sum, min or max tree. Checkpoints leave it out, so they do not depend on its layout."""
 
     def __init__(
-        self, variables: Variables, name: str, kind: Reduction, size: int, dtype: Any = tf.float32
+        self,
+        variables: Variables,
+        name: str,
+        kind: Reduction,
+        size: int,
+        dtype: tf.DType = tf.float32,
     ) -> None:
-        self.reduction, self._prefers_runs = kind, variables.tuning.on_cpu
-        self.layout = layout = Layout(kind, size, variables.tuning.fanout_bits)
-        self.array = Array(variables, name, dtype, [layout.size], kind.identity, Lifetime.DERIVED)
+        self.reduction = kind
+        self._prefers_runs = variables.tuning.on_cpu
+        self.layout = Layout(kind, size, variables.tuning.fanout_bits)
+        self.array = Array(
+            variables, name, dtype, [self.layout.size], kind.identity, Lifetime.DERIVED
+        )
 
     def root(self) -> tf.Tensor:
         return self.array.read(tf.constant([0]))[0]
@@ -33,9 +40,12 @@ class Nodes:
     def find(self, prefix_sums: tf.Tensor) -> tf.Tensor:
         return self.array.inspect(lambda nodes: descent.find(self.layout, nodes, prefix_sums))
 
-    def draw(self, method: Any, seed: tf.Tensor, counter: tf.Tensor, count: Count) -> tf.Tensor:
+    def draw(
+        self, method: descent.Method, seed: tf.Tensor, counter: tf.Tensor, count: Count
+    ) -> tf.Tensor:
         """Returns `count` leaves, by a `method` of `descent`."""
-        rows, wanted = count.rows(), count.wanted
+        rows = count.rows()
+        wanted = count.wanted
         points = uniforms.by_level(seed, counter, self.layout.depth, rows, wanted, self.array.dtype)
         dealt = strata.of_rows(rows, wanted, uniforms.below(seed, counter, wanted))
         return self.array.inspect(lambda nodes: method(self.layout, nodes, points, dealt, wanted))
@@ -57,8 +67,10 @@ class Nodes:
             self.write(first, values)
             self.write(second, later)
         else:
-            rows = self._node_rows(first), self._node_rows(dataclasses.replace(second, used=None))
-            self.array.write_two(rows[0], values, rows[1], later)
+            all_of_second = dataclasses.replace(second, used=None)
+            self.array.write_two(
+                self._node_rows(first), values, self._node_rows(all_of_second), later
+            )
             changed = tf.concat([first.indices, second.indices], 0)
             self.array.modify(self.layout.update_ancestors, changed)
 

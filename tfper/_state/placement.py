@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfper._state import huge_pages
+from tfper._types import Nest
 from tfper._xla import Sizes, StateVariable, Variables, internals, programs, tuning
 from tfper._xla.programs import Arguments, Program
 
@@ -20,6 +21,8 @@ class Placement(Generic[Owner]):
 
     num_shards = 1
     """The number of shards, on all workers."""
+    has_replicas = False
+    """Whether it was built under a strategy, even one with a single replica."""
 
     def __init__(self, build: Callable[[Variables], Owner]) -> None:
         self.device = self._find_device()
@@ -31,7 +34,13 @@ class Placement(Generic[Owner]):
             )
         self.variables = self._allocate()
         self.request_huge_pages()
-        self.sizes, self._programs = Sizes(), programs.Programs(self.owner)
+        self.sizes = Sizes()
+        self._programs = programs.Programs(self.owner)
+
+    @property
+    def on_cpu(self) -> bool:
+        """Whether the programs are tuned for a CPU, and not for an accelerator."""
+        return self.owner.variables.tuning.on_cpu
 
     @property
     def local_shards(self) -> int:
@@ -41,17 +50,21 @@ class Placement(Generic[Owner]):
     def require_one_shard(self, method: str) -> None:
         """Raises unless a call from here acts on just one shard, as `run` needs."""
 
-    def run(self, program: Program, **arguments: Any) -> Any:
+    def run(self, program: Program, **arguments: Nest) -> Nest:
         """Runs a program on the caller's shard."""
         return self._programs.call(program, self._handles, arguments, self.device)
 
-    def run_padded(self, program: Program, others: Arguments | None = None, **vectors: Any) -> Any:
+    def run_padded(
+        self, program: Program, others: Arguments | None = None, **vectors: Nest
+    ) -> Nest:
         """Like `run`, for vectors of one length that changes from call to call, and `others`."""
         self.require_one_shard(program.__name__)
         run = functools.partial(self.run, program, **(others or {}))
         return self.sizes.call_with_vectors(run, **vectors)
 
-    def run_each(self, program: Program, split: Any = None, **arguments: Any) -> list[Any]:
+    def run_each(
+        self, program: Program, split: Arguments | list[Arguments] | None = None, **arguments: Nest
+    ) -> list[Nest]:
         """Returns the program's result on each local shard.
 
         `split` has more arguments, whose tensors are divided among the shards along their first
@@ -60,7 +73,9 @@ class Placement(Generic[Owner]):
         own = split[0] if isinstance(split, list) else split or {}
         return [self.run(program, **own, **arguments)]
 
-    def run_jointly(self, first: Program, arguments: Arguments, second: Any, **later: Any) -> Any:
+    def run_jointly(
+        self, first: Program, arguments: Arguments, second: Callable[..., Nest], **later: Nest
+    ) -> Nest:
         """Runs an operation in which every shard must know something of all the others.
 
         `first` takes `arguments`, and the shard's number as `replica`. It returns a result and a
@@ -78,11 +93,11 @@ class Placement(Generic[Owner]):
         for part in itertools.chain(*map(self.parts, self.variables)):
             huge_pages.request(part)
 
-    def overwrite(self, part: tf.Variable, value: tf.Tensor) -> Any:
+    def overwrite(self, part: tf.Variable, value: tf.Tensor) -> tf.Operation | None:
         """Assigns a value from the host. An accelerator first frees the old one."""
         part.shape.assert_is_compatible_with(value.shape)
         with tf.device(part.device):
-            if tf.executing_eagerly() and not self.owner.variables.tuning.on_cpu:
+            if tf.executing_eagerly() and not self.on_cpu:
                 tf.raw_ops.AssignVariableOp(resource=part.handle, value=tf.constant([], part.dtype))
             return tf.raw_ops.AssignVariableOp(resource=part.handle, value=value)
 
@@ -117,7 +132,8 @@ class Placement(Generic[Owner]):
                 f"This needs {variables.num_bytes:,} bytes on {self.device}, which has too little "
                 "free memory. Lower the capacity, or store stacked images once with frame_stack."
             )
-            message += ' Or build it on the host, inside tf.device("CPU:0").' * (not on_host)
+            if not on_host:
+                message += ' Or build it on the host, inside tf.device("CPU:0").'
             raise tf.errors.ResourceExhaustedError(None, None, message) from error
 
     def _create(self, state: StateVariable) -> tf.Variable:
@@ -126,7 +142,7 @@ class Placement(Generic[Owner]):
 
     def _fill(self, state: StateVariable) -> tf.Tensor:
         """Returns a variable's initial value on the current device, which never holds it twice."""
-        if self.owner.variables.tuning.on_cpu:
+        if self.on_cpu:
             return state.initial_value()
         # Only XLA can fill uint32 on a GPU, and on a TPU a bitcast after the fill would be a copy.
         return _compiled_fill(tuple(state.shape), state.dtype)(state.fill_value())
@@ -141,7 +157,9 @@ def _compiled_fill(shape: tuple[int, ...], dtype: tf.DType) -> Callable[[Any], t
     return function.get_concrete_function(tf.TensorSpec(None, dtype))
 
 
-def _alone(owner: Any, first: Program, arguments: Arguments, second: Program, later: Any) -> Any:
+def _alone(
+    owner: programs.Owner, first: Program, arguments: Arguments, second: Program, later: Arguments
+) -> Nest:
     """Runs both halves of `run_jointly` as one program, for a shard that is the only one."""
     result, row = first(owner, replica=0, **arguments)
     return second(result, row[None], **later)

@@ -11,11 +11,14 @@ from typing import Any
 import tensorflow as tf
 
 from tfper._state.placement import Owner, Placement
+from tfper._types import Nest
 from tfper._xla import Arguments, Program, StateVariable, Variables, ops
 
 
 class Replicas(Placement[Owner]):
     """A shard on each replica. Inside `strategy.run` a call acts on one, and outside on all."""
+
+    has_replicas = True
 
     def __init__(self, build: Callable[[Variables], Owner]) -> None:
         if not tf.distribute.has_strategy():
@@ -34,16 +37,20 @@ class Replicas(Placement[Owner]):
         if not _inside_run():
             raise RuntimeError(f"Each replica has a shard, so call {method} inside strategy.run.")
 
-    def run(self, program: Program, **arguments: Any) -> Any:
+    def run(self, program: Program, **arguments: Nest) -> Nest:
         handles = [variable.handle for variable in self.variables.values()]
         return self._programs.call(program, handles, arguments)
 
-    def run_each(self, program: Program, split: Any = None, **arguments: Any) -> list[Any]:
+    def run_each(
+        self, program: Program, split: Arguments | list[Arguments] | None = None, **arguments: Nest
+    ) -> list[Nest]:
         if _inside_run():
             return super().run_each(program, split, **arguments)
         return self._enter_replicas(self.run, program, split or {}, arguments)
 
-    def run_jointly(self, first: Program, arguments: Arguments, second: Any, **later: Any) -> Any:
+    def run_jointly(
+        self, first: Program, arguments: Arguments, second: Callable[..., Nest], **later: Nest
+    ) -> Nest:
         if not _inside_run():  # The first replica answers for all.
             rest = {"arguments": arguments, "second": second, **later}
             return self._enter_replicas(self.run_jointly, first, {}, rest)[0]
@@ -65,12 +72,15 @@ class Replicas(Placement[Owner]):
         if self._shards_here == self.num_shards:
             return list(parts)
         # Collectives carry no unsigned types, so the bytes travel as int64.
-        shape, dtype = parts[0].shape, parts[0].dtype
-        size, group = shape.num_elements(), 8 // dtype.size
+        shape = parts[0].shape
+        dtype = parts[0].dtype
+        size = shape.num_elements()
+        group = 8 // dtype.size
 
         def encode(part: tf.Tensor) -> tf.Tensor:
             padded = tf.pad(tf.reshape(part, [-1]), [[0, -size % group]])
-            return tf.bitcast(tf.reshape(padded, [1, -1] + [group] * (group > 1)), tf.int64)
+            groups = tf.reshape(padded, [1, -1, group] if group > 1 else [1, -1])
+            return tf.bitcast(groups, tf.int64)
 
         gathered = self._strategy.gather(self._distribute([encode(part) for part in parts]), axis=0)
         decoded = [tf.reshape(tf.bitcast(row, dtype), [-1]) for row in tf.unstack(gathered)]
@@ -103,11 +113,17 @@ class Replicas(Placement[Owner]):
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             return thread.submit(create).result()
 
-    def _enter_replicas(self, method: Any, program: Program, split: Any, shared: Any) -> list[Any]:
+    def _enter_replicas(
+        self,
+        method: Callable[..., Nest],
+        program: Program,
+        split: Arguments | list[Arguments],
+        shared: Arguments,
+    ) -> list[Nest]:
         """Returns each local replica's `method(program, **its part of split, **shared)`."""
 
-        def on_replicas(split: Any, shared: Arguments) -> Any:
-            def on_replica(own: Arguments) -> Any:
+        def on_replicas(split: Arguments | list[Arguments], shared: Arguments) -> Nest:
+            def on_replica(own: Arguments) -> Nest:
                 return method(program, **own, **shared)
 
             if isinstance(split, list):
@@ -132,7 +148,7 @@ class Replicas(Placement[Owner]):
         table = tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, table)
         return tf.bitcast(table, tf.float32)
 
-    def _distribute(self, parts: Sequence[tf.Tensor]) -> Any:
+    def _distribute(self, parts: Sequence[tf.Tensor]) -> tf.distribute.DistributedValues:
         rest = iter(parts)
         return self._strategy.experimental_distribute_values_from_function(lambda _: next(rest))
 

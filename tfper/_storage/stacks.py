@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -40,8 +40,10 @@ class Stacks(Storage):
     """
 
     def __init__(self, variables: Variables, options: Options) -> None:
-        stack, fields = options.frame_stack, options.fields
-        self._size, self._repeats = stack.size, stack.padding == "repeat"
+        stack = options.frame_stack
+        fields = options.fields
+        self._size = stack.size
+        self._repeats = stack.padding == "repeat"
         self._field = fields.paths.index(stack.field)
         spec = fields.specs[self._field]
         self._shape = spec.shape.as_list()
@@ -77,11 +79,13 @@ class Stacks(Storage):
         return CheckedFrames(violations, lambda plan: self._write(plan, values, depths))
 
     def _write(self, plan: Plan, values: Sequence[tf.Tensor], depths: tf.Tensor) -> None:
-        stacks, longer = values[self._field], plan.lengthened(self._size - 1)
+        stacks = values[self._field]
+        longer = plan.lengthened(self._size - 1)
         super().add(plan, self._replace_stack(values, depths), None)
 
         def write_older_images() -> tuple[()]:
-            ring, older = longer.before, self._split(stacks[:: plan.row_length])[:-1]
+            ring = longer.before
+            older = self._split(stacks[:: plan.row_length])[:-1]
             slots = ring.earlier(ring.newest(plan.environments), tf.range(len(older))[::-1, None])
             rows = Rows(tf.reshape(slots, [-1]), tf.tile(plan.fills_empty, [len(older)]))
             self._images.write(rows, [tf.concat(older, 0)])
@@ -91,7 +95,9 @@ class Stacks(Storage):
             loops.skip_unless(tf.reduce_any(plan.fills_empty), write_older_images)
         self._images.write(longer.slots, self._split(stacks)[-1:])
 
-    def read(self, ring: Ring, slots: tf.Tensor, valid: Any, fields: Collection[int]) -> Values:
+    def read(
+        self, ring: Ring, slots: tf.Tensor, valid: tf.Tensor, fields: Collection[int]
+    ) -> Values:
         values = super().read(ring, slots, valid, fields)
         if self._field in fields:
             # The rows come in the order of the result, so that each byte is moved only once.
@@ -103,17 +109,22 @@ class Stacks(Storage):
     def num_violations(self) -> tf.Tensor:
         return self._violations.read()
 
-    def _image_rows(self, ring: Ring, slots: tf.Tensor, depths: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def _image_rows(
+        self, ring: Ring, slots: tf.Tensor, depths: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns where the images of the stacks at `slots` lie, and which are not to be zeros.
 
         Both are `[slots, size]`, oldest first.
         """
-        longer, depths = ring.lengthened(self._size - 1), depths[:, None]
+        longer = ring.lengthened(self._size - 1)
+        depths = depths[:, None]
         back = tf.range(self._size - 1, -1, -1)  # How many adds ago each image was the newest.
         rows = longer.earlier(ring.slots_in(longer, slots)[:, None], tf.minimum(back, depths))
         return rows, tf.ones_like(rows, tf.bool) if self._repeats else back <= depths
 
-    def _compare(self, plan: Plan, stacks: tf.Tensor, flags: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def _compare(
+        self, plan: Plan, stacks: tf.Tensor, flags: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each new frame's stack depth, and whether its stack would not come back whole.
 
         A stack comes back whole in two cases:
@@ -123,21 +134,26 @@ class Stacks(Storage):
           known to be an episode's first. An empty environment's first stack counts as continuing,
           since all its images are stored.
         """
-        ring, slots, always = plan.before, plan.before.newest(plan.environments), tf.constant(True)
+        ring = plan.before
+        slots = plan.before.newest(plan.environments)
+        always = tf.constant(True)
         depths = super().read(ring, slots, always, [self._field])[self._field]
-        is_start, is_first = f.has(flags, f.START), f.has(flags, f.FIRST)
+        is_start = f.has(flags, f.START)
+        is_first = f.has(flags, f.FIRST)
 
         def has_only_padding() -> tf.Tensor:
             *older, newest = self._split(stacks)
             padding = newest if self._repeats else tf.zeros_like(newest)
             return self._same_bits(older, [padding] * len(older))
 
-        restarts, continues = is_start, tf.ones_like(is_start)
+        restarts = is_start
+        continues = tf.ones_like(is_start)
         if self._size > 1:
             restarts &= loops.skip_unless(tf.reduce_any(is_start), has_only_padding, is_start)
             newer = [tf.transpose(x)[1:] for x in self._image_rows(ring, slots, depths)]
             rows, shown = map(_flat, newer)
-            stored, images = self._images.read(rows, shown, [0])[0], self._split(stacks)
+            stored = self._images.read(rows, shown, [0])[0]
+            images = self._split(stacks)
             previous = map(plan.previous, images[1:], tf.split(stored, self._size - 1))
             continues = self._same_bits(images[:-1], list(previous))
         continues |= plan.previous(tf.zeros([plan.size], tf.bool), plan.fills_empty)

@@ -1,7 +1,6 @@
 """Holds every field of a frame as it is."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -18,7 +17,8 @@ class Storage:
     refuses such frames. It is empty if there is no constraint."""
 
     def __init__(self, variables: Variables, specs: Sequence[tf.TensorSpec], capacity: int) -> None:
-        self.tables = self._frames = lay_out(variables, "frames", specs, capacity)
+        self._frames = lay_out(variables, "frames", specs, capacity)
+        self.tables = self._frames
         """The tables that hold the frames. Only `add` and `update` change them."""
 
     def add(self, plan: Plan, values: Sequence[tf.Tensor], flags: tf.Tensor | None) -> None:
@@ -26,7 +26,9 @@ class Storage:
         for table in self._frames:
             table.write(plan.slots, values)
 
-    def read(self, ring: Ring, slots: tf.Tensor, valid: Any, fields: Collection[int]) -> Values:
+    def read(
+        self, ring: Ring, slots: tf.Tensor, valid: tf.Tensor, fields: Collection[int]
+    ) -> Values:
         """Returns `fields` of the frames at a vector of slots, and gathers no other field.
 
         Rows are zeros where `valid` is false. It is a scalar, or has an element for each slot.
@@ -36,7 +38,8 @@ class Storage:
     def update(self, slots: Rows, values: Values) -> None:
         """Overwrites some fields of stored frames. The used slots must differ from each other."""
         for table in self._frames:
-            if (others := table.specs.keys() - values.keys()) != table.specs.keys():
+            if table.specs.keys() & values.keys():
+                others = table.specs.keys() - values.keys()
                 table.write(slots, table.read(slots.indices, tf.constant(True), others) | values)
 
     def num_violations(self) -> tf.Tensor:

@@ -8,7 +8,6 @@ The tables are saved as they are: a change to these shapes is a change of the ch
 
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -31,7 +30,9 @@ def lay_out(
     """Returns a table for each large field, and then one for all small fields."""
     large = [i for i, spec in enumerate(specs) if _gets_own_table(spec)]
     small = [i for i in range(len(specs)) if i not in large]
-    groups = [([i], bits.unit(specs[i])) for i in large] + [(small, tf.uint32)] * bool(small)
+    groups = [([i], bits.unit(specs[i])) for i in large]
+    if small:
+        groups.append((small, tf.uint32))
     return [
         Table(variables, f"{name}_{n}", {i: specs[i] for i in group}, dtype, capacity)
         for n, (group, dtype) in enumerate(groups)
@@ -46,19 +47,27 @@ class Table:
     """
 
     def __init__(
-        self, variables: Variables, name: str, specs: dict[int, Any], dtype: tf.DType, capacity: int
+        self,
+        variables: Variables,
+        name: str,
+        specs: dict[int, tf.TensorSpec],
+        dtype: tf.DType,
+        capacity: int,
     ) -> None:
-        self.name, self.dtype, self.specs = name, dtype, specs
+        self.name = name
+        self.dtype = dtype
+        self.specs = specs
         widths = [bits.width(spec, dtype) for spec in specs.values()]
         self._offsets = dict(zip(specs, itertools.accumulate(widths, initial=0), strict=False))
-        self._width = width = max(sum(widths), 1)
+        width = max(sum(widths), 1)
+        self._width = width
         cuts = [0, width]
         if not _fills_tiles(width) and capacity * width > MAX_FLAT:
             cuts = sorted({0, *range(width - width % _TILE, width, MAX_FLAT // capacity), width})
-        self.pieces = [
-            _Piece(variables, f"{name}_{n}" if len(cuts) > 2 else name, dtype, capacity, *columns)
-            for n, columns in enumerate(itertools.pairwise(cuts))
-        ]
+        self.pieces: list[_Piece] = []
+        for number, (start, stop) in enumerate(itertools.pairwise(cuts)):
+            own_name = f"{name}_{number}" if len(cuts) > 2 else name
+            self.pieces.append(_Piece(variables, own_name, dtype, capacity, start, stop))
 
     def write(self, slots: Rows, values: Sequence[tf.Tensor] | Values) -> None:
         columns = [bits.encode(values[i], spec, self.dtype) for i, spec in self.specs.items()]
@@ -72,7 +81,9 @@ class Table:
         wanted = [i for i in self.specs if i in fields]
         if not wanted:
             return {}
-        first, last, start = wanted[0], wanted[-1], 0
+        first = wanted[0]
+        last = wanted[-1]
+        start = 0
         if len(self.pieces) == 1:  # The columns before and after the wanted fields are left out.
             start = min(self._offsets[first], self._width - 1)
             stop = max(self._offsets[last] + bits.width(self.specs[last], self.dtype), start + 1)
@@ -102,7 +113,9 @@ class _Piece:
     def __init__(
         self, variables: Variables, name: str, dtype: tf.DType, capacity: int, start: int, stop: int
     ) -> None:
-        self.name, self._columns, self._width = name, slice(start, stop), stop - start
+        self.name = name
+        self._columns = slice(start, stop)
+        self._width = stop - start
         self._flat = not _fills_tiles(self._width)
         self._stride = self._width if self._flat else self._width + -self._width % _TILE
         shape = [capacity * self._stride] if self._flat else [capacity, self._stride]
@@ -120,7 +133,11 @@ class _Piece:
             self._data.write(slots, self.cut_from(rows))
 
     def read(
-        self, slots: tf.Tensor, valid: tf.Tensor, then: Any = lambda x: x, part: slice = slice(None)
+        self,
+        slots: tf.Tensor,
+        valid: tf.Tensor,
+        then: ops.Function = lambda x: x,
+        part: slice = slice(None),
     ) -> tf.Tensor:
         """Returns `then(rows)` of a `part` of the columns. Rows that are not `valid` are zeros."""
         start, stop, _ = part.indices(self._width)

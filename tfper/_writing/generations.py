@@ -45,7 +45,8 @@ class Generations(NamedTuple):
     def with_new(self, numbers: tf.Tensor, above: tf.Tensor) -> tf.Tensor:
         """Returns `first_keys` with a generation from `numbers` on, past the key `above`."""
         generation = tf.minimum(tf.maximum(above, self.first_keys[0, -1]) // self.stride + 1, 32766)
-        oldest, new = self.first_keys[:, 1:2], generation * self.stride + numbers[:, None]
+        oldest = self.first_keys[:, 1:2]
+        new = generation * self.stride + numbers[:, None]
         return tf.concat([oldest - oldest % self.stride, self.first_keys[:, 2:], new], 1)
 
     def _keys(self, numbers: tf.Tensor) -> tf.Tensor:

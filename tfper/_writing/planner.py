@@ -1,6 +1,7 @@
 """A planner owns the counters of a ring, and plans each add. The other parts follow its plan."""
 
 import dataclasses
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -8,30 +9,46 @@ from tfper._inputs import Options
 from tfper._writing import generations
 from tfper._writing.plans import Plan, StepPlan
 from tfper._writing.ring import Ring
-from tfper._xla import Lifetime, Variables, scatters
+from tfper._xla import Lifetime, StateVariable, Variables, scatters
 
-Counters = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
+
+class Counters(NamedTuple):
+    """All that changes in a `Ring`, read at one moment."""
+
+    adds: tf.Tensor
+    first_key: tf.Tensor
+    generations: generations.Generations
 
 
 class Planner:
     """Counts the adds since the last clear, and the keys that were given out before that."""
 
     def __init__(self, variables: Variables, options: Options) -> None:
-        self._num_environments, self._length = options.batch_size, options.max_length
+        self._num_environments = options.batch_size
+        self._length = options.max_length
         shape = [] if options.lockstep else [options.batch_size]
         self._adds = variables.declare("adds", tf.int64, shape, lifetime=Lifetime.CLEARED)
         self._first_key = variables.declare("first_key", tf.int64)
         shape = [options.batch_size, generations.REMEMBERED]
-        self._generations = variables.declare("generations", tf.int64, shape, packable=False)
+        self._generations = variables.register(StateVariable("generations", tf.int64, shape))
 
     def counters(self) -> Counters:
-        return self._adds.read(), self._first_key.read(), self._generations.read()
+        return Counters(
+            adds=self._adds.read(),
+            first_key=self._first_key.read(),
+            generations=generations.Generations(self._generations.read()),
+        )
 
     def ring(self, counters: Counters | None = None) -> Ring:
         """Returns the ring as it is now, or as it was when `counters` were read."""
-        adds, first_key, first_keys = counters or self.counters()
-        sizes = self._num_environments, self._length
-        return Ring(*sizes, adds, first_key, generations.Generations(first_keys))
+        counters = counters or self.counters()
+        return Ring(
+            num_environments=self._num_environments,
+            length=self._length,
+            adds=counters.adds,
+            first_key=counters.first_key,
+            generations=counters.generations,
+        )
 
     def plan(self, environments: tf.Tensor | None, length: int, steps: tf.Tensor | None) -> Plan:
         """Plans rows of `length` frames, for `environments` or for all.
@@ -39,14 +56,16 @@ class Planner:
         Each row adds its first `steps`, or with None its one frame. A row for a duplicate or
         unknown environment adds none.
         """
-        ring, count = self.ring(), self._num_environments
+        ring = self.ring()
+        count = self._num_environments
         in_lockstep = not self._adds.shape
         kind = StepPlan if in_lockstep and steps is None else Plan
         steps = tf.constant(1, tf.int32) if steps is None else steps
         if environments is None:
             steps = tf.reduce_min(steps) if in_lockstep else steps
             adds = ring.adds + tf.cast(steps, tf.int64)
-            environments, steps = tf.range(count), tf.broadcast_to(steps, [count])
+            environments = tf.range(count)
+            steps = tf.broadcast_to(steps, [count])
         else:
             valid = is_first_in_range(environments, count)
             environments = tf.where(valid, tf.cast(environments, tf.int32), 0)
@@ -68,7 +87,8 @@ class Planner:
 
     def skip_past(self, keys: tf.Tensor) -> None:
         """Begins a new generation, if some environment's next key is below its one of `keys`."""
-        ring, went_back = self.ring(), tf.reduce_any(self.next_keys() < keys)
+        ring = self.ring()
+        went_back = tf.reduce_any(self.next_keys() < keys)
         new = ring.generations.with_new(ring.next_numbers, tf.reduce_max(keys))
         self._generations.assign(tf.where(went_back, new, ring.generations.first_keys))
 
@@ -83,5 +103,6 @@ def first_rows(environments: tf.Tensor, count: int) -> tf.Tensor:
 
 def is_first_in_range(environments: tf.Tensor, count: int) -> tf.Tensor:
     """Whether each row names one of `count` environments, and no earlier row names the same."""
-    firsts, named = first_rows(environments, count), tf.clip_by_value(environments, 0, count - 1)
+    firsts = first_rows(environments, count)
+    named = tf.clip_by_value(environments, 0, count - 1)
     return tf.equal(tf.gather(firsts, named), tf.range(tf.size(environments)))

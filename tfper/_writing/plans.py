@@ -49,18 +49,21 @@ class Plan:
 
     def lengthened(self, steps: int) -> Self:
         """Returns the plan of the same add, to a ring that is longer by `steps`."""
-        before, after = self.before.lengthened(steps), self.after.lengthened(steps)
+        before = self.before.lengthened(steps)
+        after = self.after.lengthened(steps)
         return dataclasses.replace(self, before=before, after=after)
 
     @functools.cached_property
     def slots(self) -> Rows:
         """The slot of each frame. Only those of frames that outlast the add are `used`."""
-        ring, times = self.before, tf.range(self.row_length)
+        ring = self.before
+        times = tf.range(self.row_length)
         ahead = tf.truncatemod(times, ring.length) if self.row_length > ring.length else times
         newest = ops.materialize_on_cpu(ring.newest(self.environments))
         slots = ring.later(newest[:, None], ahead + 1)
         outlasts = tf.reshape(times >= self.steps[:, None] - ring.length, [-1])
-        return Rows(*map(ops.materialize_on_cpu, (tf.reshape(slots, [-1]), self.added & outlasts)))
+        indices = ops.materialize_on_cpu(tf.reshape(slots, [-1]))
+        return Rows(indices, used=ops.materialize_on_cpu(self.added & outlasts))
 
     def earlier_slots(self, steps: tf.Tensor | int) -> Rows:
         """Returns, for each frame, the slot of the one `steps` (at most the length) before it."""
@@ -88,9 +91,7 @@ class Plan:
         """
         times = tf.range(self.row_length)
         latest = tf.where(tf.reshape(restarts, [-1, self.row_length]), times, -1)
-        for shift in (1 << doubling for doubling in range((self.row_length - 1).bit_length())):
-            earlier = tf.pad(latest[:, :-shift], [[0, 0], [shift, 0]], constant_values=-1)
-            latest = ops.materialize(tf.maximum(latest, earlier))  # A running maximum.
+        latest = ops.scan_columns(tf.maximum, latest, identity=-1)
         starts = tf.where(latest < 0, -carried[:, None], tf.cast(latest, carried.dtype))
         return tf.reshape(tf.cast(times, carried.dtype) - starts, [-1])
 

@@ -9,7 +9,8 @@ The environments' frames lie side by side. With 2 environments, length 3, and 4 
                   ^ head
 
 All three follow from two counters, so nothing is stored per frame. Slots and ages are int32. After
-some restores a key also has an offset, which `generations.py` explains. Without it, it is a number.
+some restores a key also has an offset, which `generations.py` explains. A frame's "number" is its
+key without that offset.
 
 Where environments go at their own pace, each has its own count of adds. Its frames then have the
 slots, ids, keys and ages that they would have if all environments had made that many.
@@ -17,10 +18,11 @@ slots, ids, keys and ages that they would have if all environments had made that
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import tensorflow as tf
 
+from tfper._types import Nest
 from tfper._writing.generations import Generations
 from tfper._xla import Rows
 
@@ -139,7 +141,9 @@ class Ring:
         live = (keys < end) & (keys >= end - tf.cast(self._slots_filled(adds), tf.int64))
         return self._slots_of_ages(tf.where(live, tf.cast(end - 1 - keys, tf.int32), 0), adds), live
 
-    def from_oldest(self, offsets: tf.Tensor, environments: Any = None) -> tuple[tf.Tensor, ...]:
+    def from_oldest(
+        self, offsets: tf.Tensor, environments: tf.Tensor | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the keys and ids of the frames that come `offsets` after the oldest ones.
 
         Both are `[environments, offsets]`. None stands for all environments.
@@ -150,7 +154,12 @@ class Ring:
         numbers = self._number_after(ids) + tf.cast(environments, tf.int64)[:, None]
         return self.generations.keys(numbers), ids
 
-    def fold(self, step: Callable[..., Any], state: Any, done: Any = lambda _: False) -> Any:
+    def fold(
+        self,
+        step: Callable[[Rows, Nest], Nest],
+        state: Nest,
+        done: Callable[[Nest], tf.Tensor | bool] = lambda _: False,
+    ) -> Nest:
         """Runs `state = step(slots, state)` on blocks of consecutive slots, over all frames.
 
         It stops early once `done(state)` is true. The last block may overlap the one before it.
@@ -158,11 +167,11 @@ class Ring:
         """
         width = min(_BLOCK, self.capacity)
 
-        def body(start: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
+        def body(start: tf.Tensor, state: Nest) -> tuple[tf.Tensor, Nest]:
             slots = tf.minimum(start, self.capacity - width) + tf.range(width)
             return start + width, step(Rows(slots, slots >= start), state)
 
-        def unfinished(start: tf.Tensor, state: Any) -> tf.Tensor:
+        def unfinished(start: tf.Tensor, state: Nest) -> tf.Tensor:
             return (start < self._slots_filled(self.longest)) & tf.logical_not(done(state))
 
         return tf.while_loop(unfinished, body, (0, state))[1]

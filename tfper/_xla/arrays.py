@@ -7,13 +7,12 @@ which the compiler cannot know. Each read is folded into it, and each access add
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from tfper._xla import ops, scatters, tuning
-from tfper._xla.variables import Variables
+from tfper._xla.variables import Lifetime, StateVariable, Variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +38,23 @@ class Rows:
 class ReadableArray:
     """A variable that is too large to copy, as it is handed to a part that only reads it."""
 
-    def __init__(self, variables: Variables, *arguments: Any, **keywords: Any) -> None:
-        """Takes the arguments of `Variables.declare`."""
+    def __init__(
+        self,
+        variables: Variables,
+        name: str,
+        dtype: tf.DType,
+        shape: Sequence[int],
+        initial: float = 0,
+        lifetime: Lifetime = Lifetime.KEPT,
+        rows: int = 0,
+        is_sorted: bool = False,
+    ) -> None:
+        """Declares a `StateVariable` with these fields."""
         self._token = variables.ordering_token
-        self._variable = variables.declare(*arguments, **keywords, packable=False)
-        self.name, self.dtype = self._variable.name, self._variable.dtype
+        declared = StateVariable(name, dtype, shape, initial, lifetime, rows, is_sorted)
+        self._variable = variables.register(declared)
+        self.name = self._variable.name
+        self.dtype = dtype
 
     def read(self, indices: tf.Tensor, then: ops.Function = lambda rows: rows) -> tf.Tensor:
         """Returns `then(rows)`, gathered and computed in one kernel."""

@@ -8,7 +8,8 @@ import ctypes
 import functools
 import sys
 
-_M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
 _KEPT_BYTES = 2**28
 _LARGEST_THRESHOLD = 2**25
 

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -28,6 +28,8 @@ from tensorflow.python.framework import (
 from tensorflow.python.ops import handle_data_util, resource_variable_ops, summary_ops_v2
 from tensorflow.python.trackable import base
 
+from tfper._types import Nest, TensorLike, Trace
+
 _MINOR_VERSION = int(tf.__version__.split(".")[1])
 RELEASE = f"2.{_MINOR_VERSION}"
 COMES_WITH_KERAS_2 = _MINOR_VERSION == 15
@@ -40,8 +42,10 @@ They do merge a call made by `XlaCallModule`, but abort the process on one that 
 HAS_FAST_CPU_LIBRARY = _MINOR_VERSION >= 22
 """Whether XLA hands a CPU's products and convolutions to YNNPACK, which is faster than Eigen."""
 
+Trackable = base.Trackable
 optimization_barrier = xla.optimization_barrier
-dynamic_slice, dynamic_update_slice = xla.dynamic_slice, xla.dynamic_update_slice
+dynamic_slice = xla.dynamic_slice
+dynamic_update_slice = xla.dynamic_update_slice
 from_dlpack = tf.experimental.dlpack.from_dlpack
 numpy_view = operator.methodcaller("_numpy")
 """Returns an eager tensor's values in NumPy, without the copy that `numpy` makes."""
@@ -58,7 +62,7 @@ def under_xla() -> bool:
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def summary_writer() -> Any:
+def summary_writer() -> summary_ops_v2.SummaryWriter | None:
     """Returns this thread's default summary writer, or None."""
     return summary_ops_v2._summary_state.writer
 
@@ -78,7 +82,7 @@ def counting_readers(tensor: tf.Tensor) -> Iterator[Callable[[], int]]:
         return
     readers: list[str] = []
 
-    def note(kind: str, inputs: Any, *_: Any, **__: Any) -> None:
+    def note(kind: str, inputs: Sequence[tf.Tensor], *_: object, **__: object) -> None:
         readers.extend(kind for x in inputs if x is tensor)
 
     op_callbacks.add_op_callback(note)
@@ -113,7 +117,7 @@ def is_on_tape(tensor: tf.Tensor) -> bool:
     return record.should_record_backprop([tensor])
 
 
-def innermost_function(wrapper: Any) -> Any:
+def innermost_function(wrapper: object) -> tf.types.experimental.GenericFunction | None:
     """Returns the `tf.function` that holds the Python, or None if `wrapper` is no `tf.function`.
 
     It also looks through `do_not_convert`, in which a `Learner` wraps its agent's `train`.
@@ -125,7 +129,9 @@ def innermost_function(wrapper: Any) -> Any:
     return None
 
 
-def with_autograph_of(function: Any, plain: Callable[..., Any]) -> Callable[..., Any]:
+def with_autograph_of(
+    function: tf.types.experimental.GenericFunction, plain: Callable[..., Any]
+) -> Callable[..., Any]:
     """Returns `plain` as the `tf.function` around it would trace it."""
     if tf.executing_eagerly() or not function._autograph:
         return plain
@@ -133,7 +139,7 @@ def with_autograph_of(function: Any, plain: Callable[..., Any]) -> Callable[...,
     return autograph.convert(recursive=True, conversion_ctx=enabled)(plain)
 
 
-def stateful_ops(trace: Any) -> set[str]:
+def stateful_ops(trace: Trace) -> set[str]:
     """Returns the types of a trace's stateful ops, at any depth."""
     graph = trace.graph.as_graph_def()
     nodes = [*graph.node, *[node for body in graph.library.function for node in body.node_def]]
@@ -170,12 +176,14 @@ def compile_as_one_kernel(call: tf.Operation, needs_constants: bool) -> None:
         call._set_attr("_xla_propagate_compile_time_consts", tf.compat.v1.AttrValue(b=False))
 
 
-def plain_variable(initial: Any, name: str, shape: tf.TensorShape | None = None) -> tf.Variable:
+def plain_variable(
+    initial: TensorLike, name: str, shape: tf.TensorShape | None = None
+) -> tf.Variable:
     """Returns one variable on the current device. `tf.Variable` would let a strategy mirror it."""
     return resource_variable_ops.ResourceVariable(initial, trainable=False, name=name, shape=shape)
 
 
-def variables_of(trace: Any) -> tuple[dict[int, tf.Variable], set[int]]:
+def variables_of(trace: Trace) -> tuple[dict[int, tf.Variable], set[int]]:
     """Returns the variables that a trace captures, by their handles' ids, and those it assigns."""
     read_only = set(auto_control_deps_utils.get_read_only_resource_input_indices_graph(trace.graph))
     first = len(trace.inputs) - len(trace.captured_inputs)
@@ -292,16 +300,19 @@ class DirectCall:
     `tf.function` takes longer to match its arguments than most programs take to run.
     """
 
-    def __init__(self, trace: Any, is_compiled: bool = True) -> None:
+    def __init__(self, trace: Trace, is_compiled: bool = True) -> None:
         self._attributes = None if is_compiled else _grappler_attributes()
-        self.trace, self._name, self._count = trace, trace.name.decode(), len(trace.outputs)
+        self.trace = trace
+        self._name = trace.name.decode()
+        self._count = len(trace.outputs)
         results = trace.structured_outputs
         flat = tf.nest.flatten(results)
-        self._is_tensor, self._has_run = tf.is_tensor(results), False
+        self._is_tensor = tf.is_tensor(results)
+        self._has_run = False
         self._nones = [i for i, output in enumerate(flat) if output is None]
         self._is_flat = type(results) is list and not any(map(tf.nest.is_nested, results))
 
-    def __call__(self, inputs: list[tf.Tensor], eager: bool, device: str = "") -> Any:
+    def __call__(self, inputs: list[tf.Tensor], eager: bool, device: str = "") -> Nest:
         """`device` is a full name. Without it, the call runs on the current device."""
         if not eager:
             with tf.device(device) if device else contextlib.nullcontext():
@@ -312,10 +323,10 @@ class DirectCall:
                 return self(inputs, eager, device)
         # No gradient passes through a program, so an eager call need not be recorded either.
         current = context.context()
-        place = current._handle, device or current.device_name
+        device = device or current.device_name
         try:
             results = pywrap_tfe.TFE_Py_Execute(
-                *place, self._name, inputs, self._attributes, self._count
+                current._handle, device, self._name, inputs, self._attributes, self._count
             )
         except core._NotOkStatusException as error:
             raise core._status_to_exception(error) from None
@@ -331,16 +342,23 @@ class DirectCall:
 class SavedString(tf.train.experimental.PythonState):
     """A constant string in a checkpoint. TensorFlow restores it before any tensor."""
 
-    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+    def _copy_trackable_to_cpu(self, object_map: dict[base.Trackable, base.Trackable]) -> None:
         """It never changes, so an asynchronous save needs no copy."""
 
 
 class SavedTensors(base.Trackable):
     """Named tensors in a checkpoint, which two functions save and restore all at once."""
 
-    def __init__(self, save: Callable[[], Any], restore: Any = None, serialize: Any = None) -> None:
+    def __init__(
+        self,
+        save: Callable[[], dict[str, tf.Tensor]],
+        restore: Callable[[dict[str, tf.Tensor]], Nest] = lambda _: (),
+        serialize: Callable[[], dict[str, tf.Tensor]] | None = None,
+    ) -> None:
         """`serialize` replaces `save` where TensorFlow may want only the names, for a restore."""
-        self._save, self._restore, self._serialize = save, restore, serialize or save
+        self._save = save
+        self._restore = restore
+        self._serialize = serialize or save
         self._copies: dict[str, tf.Variable] = {}
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
@@ -350,7 +368,7 @@ class SavedTensors(base.Trackable):
         effects = tf.nest.flatten(self._restore(restored_tensors))
         return tf.group([effect for effect in effects if effect is not None])
 
-    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+    def _copy_trackable_to_cpu(self, object_map: dict[base.Trackable, base.Trackable]) -> None:
         """Keeps the tensors of this moment for an asynchronous save. The first call is eager."""
         tensors = self._save()
         with tf.device("CPU:0"):
@@ -367,21 +385,24 @@ class SavedModule(tf.Module):
     """A module that chooses the parts which checkpoints and SavedModels see of it."""
 
     @abc.abstractmethod
-    def _parts_to_save(self, for_checkpoint: bool) -> dict[str, Any]:
+    def _parts_to_save(self, for_checkpoint: bool) -> dict[str, base.Trackable]:
         """Returns them by name. Every save and every restore asks for these first."""
 
     @abc.abstractmethod
-    def _part_to_restore(self, name: str, is_unknown: bool) -> Any:
+    def _part_to_restore(self, name: str, is_unknown: bool) -> base.Trackable | None:
         """Returns what is to take in a saved part, or None to leave that to TensorFlow.
 
         `is_unknown` says that a restore would then skip the part in silence.
         """
 
-    def _trackable_children(self, save_type: Any = base.SaveType.CHECKPOINT, **kwargs: Any) -> Any:
+    def _trackable_children(
+        self, save_type: base.SaveType = base.SaveType.CHECKPOINT, **kwargs: Any
+    ) -> dict[str, base.Trackable]:
         own = self._parts_to_save(save_type == base.SaveType.CHECKPOINT)
         return {**own, **super()._trackable_children(save_type, **kwargs)}
 
-    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> Any:
+    def _lookup_dependency(self, name: str, *args: Any, **kwargs: Any) -> base.Trackable | None:
         found = super()._lookup_dependency(name, *args, **kwargs)
-        own = self._part_to_restore(name, found is None and bool(args))
+        is_restoring = bool(args)  # Only a restore passes the children that it has cached.
+        own = self._part_to_restore(name, found is None and is_restoring)
         return found if own is None else own

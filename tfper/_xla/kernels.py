@@ -6,17 +6,20 @@ the work. It merges small loops by itself, but judges them by the size of the ar
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import tensorflow as tf
 
+from tfper._types import Size
 from tfper._xla import internals, tuning
+
+_Result = TypeVar("_Result")
 
 MAX_ROWS = 1024
 """Beyond this, separate kernels are as fast, since threads can share them."""
 
 
-def merged(rows: int | tf.Tensor | None, function: Callable[[], Any]) -> Any:
+def merged(rows: Size | None, function: Callable[[], _Result]) -> _Result:
     """Returns `function()`. It is compiled as one kernel if `rows` is a small Python integer."""
     return one(function) if isinstance(rows, int) and 0 < rows <= MAX_ROWS else function()
 
@@ -27,7 +30,7 @@ def elementwise(function: Callable[[], None]) -> None:
     tf.function(lambda: one(function, needs_constants=False), jit_compile=True, autograph=False)()
 
 
-def one(function: Callable[[], Any], needs_constants: bool = True) -> Any:
+def one(function: Callable[[], _Result], needs_constants: bool = True) -> _Result:
     """Returns `function()`, on a CPU as one kernel.
 
     The function should not gather frames, which such a kernel copies word by word. It must not

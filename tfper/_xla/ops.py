@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfper._types import Nest, Shape
 from tfper._xla import internals, tuning
 
 Function = Callable[[tf.Tensor], tf.Tensor]
@@ -16,13 +17,13 @@ _ONE_THREAD_BYTES = 256 * 1024
 _UNROLLED_ROWS = 16
 
 
-def with_shape(value: tf.Tensor, shape: Any) -> tf.Tensor:
+def with_shape(value: tf.Tensor, shape: Shape) -> tf.Tensor:
     """Returns `value` itself, whose static shape now has what TensorFlow could not infer."""
     value.set_shape(shape)
     return value
 
 
-def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
     """Like `tf.nest.map_structure`, but None stays None."""
     return tf.nest.map_structure(lambda x: x if x is None else function(x), nest)
 
@@ -63,7 +64,8 @@ def gathered(gather: Callable[[], tf.Tensor], indices: tf.Tensor | None) -> tf.T
     TensorFlow 2.18 to 2.21 fuse even that write into its reader. There it goes into a branch on the
     first of `indices`, which is always taken. A `gather` that ends in a loop needs no `indices`.
     """
-    current, value = tuning.CURRENT.get(), gather()
+    current = tuning.CURRENT.get()
+    value = gather()
     size = value.shape.num_elements()
     if not current.on_cpu or not size or size * value.dtype.size > _ONE_THREAD_BYTES:
         return materialize(value)
@@ -95,14 +97,14 @@ def write_run(array: tf.Tensor, start: tf.Tensor, values: tf.Tensor) -> tf.Tenso
     return with_shape(result, array.shape)
 
 
-def fold_rows(combine: Callable[[Any, Any], Any], rows: Any) -> Any:
+def fold_rows(combine: Callable[[Nest, Nest], Nest], rows: Nest) -> Nest:
     """Combines the rows of a nest of arrays in their order, by an associative function.
 
     A few rows are unrolled, which XLA fuses with what comes before and after. It would make a
     kernel of its own of a reduction, and a slow one of a cumulative product.
     """
 
-    def part(index: Any) -> Any:
+    def part(index: int | slice) -> Nest:
         return tf.nest.map_structure(lambda x: x[index], rows)
 
     count = int(tf.nest.flatten(rows)[0].shape[0])
@@ -110,3 +112,18 @@ def fold_rows(combine: Callable[[Any, Any], Any], rows: Any) -> Any:
         return functools.reduce(combine, map(part, range(count)))
     pairs = fold_rows(combine, combine(part(slice(0, count - 1, 2)), part(slice(1, None, 2))))
     return combine(pairs, part(-1)) if count % 2 else pairs
+
+
+def scan_columns(
+    combine: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], values: tf.Tensor, identity: int
+) -> tf.Tensor:
+    """Returns a running sum or maximum along each row of a matrix.
+
+    Each pass doubles the number of columns that are combined. XLA's own cumsum can be quadratic.
+    """
+    shift = 1
+    while shift < values.shape[1]:
+        earlier = tf.pad(values[:, :-shift], [[0, 0], [shift, 0]], constant_values=identity)
+        values = materialize(combine(values, earlier))
+        shift *= 2
+    return values

@@ -11,14 +11,17 @@ from typing import Any, Protocol, TypeVar
 
 import tensorflow as tf
 
+from tfper._types import Nest
 from tfper._xla import internals, ops, sessions
-from tfper._xla.sizes import Count
 from tfper._xla.variables import Variables
 
 Class = TypeVar("Class", bound=type)
 Arguments = dict[str, Any]
 Program = Callable[..., Any]
-"""A function of an `Owner` and named arguments: tensors, hashables, `Count`s, lists and dicts."""
+"""A function of an `Owner` and named arguments.
+
+Those are tensors and hashables, alone or in lists, dicts and named tuples.
+"""
 
 
 def without_autograph(kind: Class) -> Class:
@@ -43,25 +46,30 @@ class Programs:
     """Traces an owner's programs once for each set of shapes and Python values, and calls them."""
 
     def __init__(self, owner: Owner) -> None:
-        self._owner, self._traces = owner, shared_traces(owner.kind)
+        self._owner = owner
+        self._traces = shared_traces(owner.kind)
 
     def call(
         self, program: Program, handles: list[tf.Tensor], arguments: Arguments, device: str = ""
-    ) -> Any:
+    ) -> Nest:
         """Returns `program(owner, **arguments)`, run on the variables that `handles` name."""
         tensors: list[tf.Tensor] = []
         eager = tf.executing_eagerly()
         signature = program, not eager and sessions.in_use(), _describe(arguments, tensors)
-        if (trace := self._traces.get(signature)) is None:
+        trace = self._traces.get(signature)
+        if trace is None:
             trace = self._traces[signature] = self._trace(program, arguments, tensors)
         return trace(tensors + handles, eager, device)
 
-    def _trace(self, program: Program, arguments: Arguments, tensors: list[tf.Tensor]) -> Any:
+    def _trace(
+        self, program: Program, arguments: Arguments, tensors: list[tf.Tensor]
+    ) -> internals.DirectCall:
         for_session = sessions.in_use()
-        owner, outline = self._owner, _refill(arguments, lambda: tf.TensorSpec(None))
+        owner = self._owner
+        outline = _refill(arguments, lambda: tf.TensorSpec(None))
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
 
-        def body(inputs: list[tf.Tensor], handles: list[tf.Tensor]) -> Any:
+        def body(inputs: list[tf.Tensor], handles: list[tf.Tensor]) -> Nest:
             # A tape must find no way back from the results, to the inputs or to the variables.
             remaining = map(tf.stop_gradient, inputs)
             with owner.variables.bound_to(handles):
@@ -83,26 +91,30 @@ def shared_traces(kind: Hashable) -> dict[Any, internals.DirectCall]:
     return {}
 
 
-def _describe(value: Any, tensors: list[tf.Tensor]) -> Hashable:
+def _describe(value: Nest, tensors: list[tf.Tensor]) -> Hashable:
     """Returns all that a trace of `value` depends on, and collects its tensors."""
     if value is None:
         return None
     if isinstance(value, tf.Tensor):
         tensors.append(value)
         return value.dtype, internals.shape_tuple(value)
-    if type(value) in (list, Count):
-        return tuple([_describe(item, tensors) for item in value])
     if type(value) is dict:
         return tuple([(name, _describe(item, tensors)) for name, item in value.items()])
+    if type(value) is list or _is_named_tuple(value):
+        return tuple([_describe(item, tensors) for item in value])
     return value
 
 
-def _refill(value: Any, take: Callable[[], Any]) -> Any:
+def _refill(value: Nest, take: Callable[[], tf.Tensor | tf.TensorSpec]) -> Nest:
     """Returns `value` with `take()` in the place of each tensor or spec, in `_describe`'s order."""
     if type(value) is list:
         return [_refill(item, take) for item in value]
-    if type(value) is Count:
-        return Count(*_refill(list(value), take))
     if type(value) is dict:
         return {name: _refill(item, take) for name, item in value.items()}
+    if _is_named_tuple(value):
+        return value._make(_refill(item, take) for item in value)
     return take() if isinstance(value, tf.Tensor | tf.TensorSpec) else value
+
+
+def _is_named_tuple(value: object) -> bool:
+    return isinstance(value, tuple) and type(value) is not tuple

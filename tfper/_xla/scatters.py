@@ -1,7 +1,7 @@
 """Writes rows to scattered places of an array. It needs XLA."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -16,7 +16,11 @@ _OPS = {
 
 
 def scatter(
-    array: tf.Tensor, indices: tf.Tensor, rows: tf.Tensor, used: Any = None, combine: Any = None
+    array: tf.Tensor,
+    indices: tf.Tensor,
+    rows: tf.Tensor,
+    used: tf.Tensor | None = None,
+    combine: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None = None,
 ) -> tf.Tensor:
     """Writes the `used` rows, or all. Their indices must be in range.
 
@@ -44,7 +48,9 @@ def scatter(
     return loops.for_steps(0, tf.constant(count // width, tf.int32), write, array)
 
 
-def scatter_runs(array: tf.Tensor, starts: tf.Tensor, runs: tf.Tensor, used: Any) -> tf.Tensor:
+def scatter_runs(
+    array: tf.Tensor, starts: tf.Tensor, runs: tf.Tensor, used: tf.Tensor | None
+) -> tf.Tensor:
     """Like `scatter`, for runs of a vector, or starts of rows. It cannot be in a merged kernel."""
     return ops.with_shape(internals.scatter_runs(array, _dropping(starts, used), runs), array.shape)
 

@@ -1,9 +1,8 @@
 """Support for `tf.compat.v1.Session`, which runs an op only if a fetched result depends on it."""
 
-from typing import Any
-
 import tensorflow as tf
 
+from tfper._types import Nest
 from tfper._xla import ops
 
 
@@ -12,7 +11,7 @@ def in_use() -> bool:
     return not tf.executing_eagerly() and not tf.compat.v1.executing_eagerly_outside_functions()
 
 
-def after(effects: Any, results: Any = ()) -> Any:
+def after(effects: Nest, results: Nest = ()) -> Nest:
     """Returns `results`, such that a session which fetches them also runs `effects`.
 
     For a session, empty results become a tensor. An op will not do, since a `tf.function` cannot

@@ -33,11 +33,18 @@ class Tuning:
     """Whether the ops being traced will be part of one kernel. See `kernels.one`."""
 
 
-ACCELERATOR = Tuning(False, 5)
-CPU = Tuning(True, 2)
+ACCELERATOR = Tuning(on_cpu=False, fanout_bits=5)
+CPU = Tuning(on_cpu=True, fanout_bits=2)
 if internals.LAUNCHES_EACH_KERNEL:
     # Fewer levels make fewer launches. A turn of over 8 kernels would also pay for a scheduler.
-    CPU = Tuning(True, 3, True, nodes_per_scattered_row=16, writes_per_turn=4, top_levels_in_loop=0)
+    CPU = Tuning(
+        on_cpu=True,
+        fanout_bits=3,
+        gathers_in_branch=True,
+        nodes_per_scattered_row=16,
+        writes_per_turn=4,
+        top_levels_in_loop=0,
+    )
 CURRENT = contextvars.ContextVar("tuning", default=CPU)
 """The tuning of the program that is being traced."""
 

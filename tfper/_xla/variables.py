@@ -11,9 +11,9 @@ import contextlib
 import contextvars
 import dataclasses
 import enum
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -79,16 +79,27 @@ class Variables:
         self.ordering_token = self.declare("ordering_token", tf.uint32, lifetime=Lifetime.DERIVED)
         """Orders the reads and writes of all arrays. See `arrays.py`."""
 
-    def declare(self, name: str, *fields: Any, packable: bool = True, **more: Any) -> StateVariable:
-        """Returns a new `StateVariable` with these fields. Checkpoints know it by `name`."""
-        name = self._prefix + name
+    def declare(
+        self,
+        name: str,
+        dtype: tf.DType,
+        shape: Sequence[int] = (),
+        initial: float = 0,
+        lifetime: Lifetime = Lifetime.KEPT,
+    ) -> StateVariable:
+        """Returns a new `StateVariable` with these fields. It is packed if it is small."""
+        variable = self.register(StateVariable(name, dtype, shape, initial, lifetime))
+        if variable.size <= _MOST_PACKED and dtype in (tf.int64, tf.uint32, tf.float32):
+            self.packed[variable.name] = variable
+        return variable
+
+    def register(self, variable: StateVariable) -> StateVariable:
+        """Adds a variable that is not packed. The result has the name that checkpoints know."""
+        name = self._prefix + variable.name
         if name in self.declared:
             raise ValueError(f"Two parts declare a variable named {name!r}. Rename one.")
-        variable = self.declared[name] = StateVariable(name, *fields, **more)
-        is_small = variable.size <= _MOST_PACKED
-        if packable and is_small and variable.dtype in (tf.int64, tf.uint32, tf.float32):
-            self.packed[name] = variable
-        return variable
+        self.declared[name] = dataclasses.replace(variable, name=name)
+        return self.declared[name]
 
     @contextlib.contextmanager
     def scope(self, prefix: str) -> Iterator[None]:
@@ -117,7 +128,8 @@ class Variables:
         """Returns the `tf.Variable` that holds a state variable, and which of its elements do."""
         if name not in self.packed:
             return name, slice(None)
-        start = sum(v.size for v in list(self.packed.values())[: list(self.packed).index(name)])
+        earlier = itertools.takewhile(lambda x: x.name != name, self.packed.values())
+        start = sum(variable.size for variable in earlier)
         return _PACKED, slice(start, start + self.packed[name].size)
 
     def reset(self, *lifetimes: Lifetime) -> None:
@@ -145,7 +157,8 @@ class _Binding:
     """
 
     def __init__(self, variables: Variables, handles: Sequence[tf.Tensor]) -> None:
-        self._packed, self._vector = variables.packed, variables.allocated[_PACKED]
+        self._packed = variables.packed
+        self._vector = variables.allocated[_PACKED]
         self._handles = dict(zip(variables.allocated, handles, strict=True))
         self._graph: tf.Graph | None = None
         self._int64s: dict[str, tf.Tensor] = {}
@@ -167,13 +180,16 @@ class _Binding:
             return
         self._fetch_if_graph_changed()
         value.set_shape(variable.shape)
-        self._values[variable.name], self._int64s[variable.name] = value, _to_int64s(value)
+        self._values[variable.name] = value
+        self._int64s[variable.name] = _to_int64s(value)
         self.assign(self._vector, tf.concat(list(self._int64s.values()), 0))
 
     def _fetch_if_graph_changed(self) -> None:
-        if (graph := tf.compat.v1.get_default_graph()) is not self._graph:
+        graph = tf.compat.v1.get_default_graph()
+        if graph is not self._graph:
             parts = tf.split(self.read(self._vector), [v.size for v in self._packed.values()])
-            self._graph, self._values = graph, {}
+            self._graph = graph
+            self._values = {}
             self._int64s = dict(zip(self._packed, parts, strict=True))
 
 
@@ -186,7 +202,8 @@ def _to_int64s(value: tf.Tensor) -> tf.Tensor:
 
 
 def _from_int64s(int64s: tf.Tensor, variable: StateVariable) -> tf.Tensor:
-    int64s, dtype = tf.reshape(int64s, tf.constant(variable.shape, tf.int32)), variable.dtype
+    int64s = tf.reshape(int64s, tf.constant(variable.shape, tf.int32))
+    dtype = variable.dtype
     return int64s if dtype == tf.int64 else tf.bitcast(tf.cast(int64s, tf.uint32), dtype)
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import tensorflow as tf
@@ -14,6 +15,7 @@ from tfper._agents import experiences, private
 from tfper._agents.trainers.td_loss import Call, TdLoss
 from tfper._agents.trainers.trainer import Result, Trainer
 from tfper._python.overrides import Function, overriding
+from tfper._types import Nest
 
 
 class _ActorCriticTrainer(Trainer, abc.ABC):
@@ -25,13 +27,13 @@ class _ActorCriticTrainer(Trainer, abc.ABC):
         super().__init__(agent, needs_errors)
         self._td_loss = TdLoss(agent, self.parent, "critic_loss")
 
-    def train(self, experience: Any, weights: tf.Tensor) -> Result:
+    def train(self, experience: Nest, weights: tf.Tensor) -> Result:
         with self._td_loss.installed(self._last_frames(experience)) as calls, self.mended():
             loss_info = self.call_train(experience, weights)
         self._td_loss.check(calls, loss_info)
         return Result(loss_info, self._errors(calls.of_td_loss) if self.needs_errors else None)
 
-    def loss(self, experience: Any, weights: tf.Tensor | None) -> LossInfo:
+    def loss(self, experience: Nest, weights: tf.Tensor | None) -> LossInfo:
         with self._td_loss.installed(self._last_frames(experience)), self.mended():
             return self.call_loss(experience, weights)
 
@@ -39,7 +41,7 @@ class _ActorCriticTrainer(Trainer, abc.ABC):
     def mended(self) -> contextlib.AbstractContextManager[None]:
         """Overrides what this kind of agent gets wrong."""
 
-    def _last_frames(self, experience: Any) -> tf.Tensor | None:
+    def _last_frames(self, experience: Nest) -> tf.Tensor | None:
         """Unlike DQN, a recurrent agent of these kinds would learn from `LAST` frames too."""
         if self.agent.train_sequence_length:
             return None
@@ -67,7 +69,8 @@ class _TwinCriticTrainer(_ActorCriticTrainer):
         return overriding(self.parent, private.APPLY_GRADIENTS, self._in_order)
 
     def build_optimizers(self) -> None:
-        variables, optimizer = self._critic_variables(), private.critic_optimizer(self.agent)
+        variables = self._critic_variables()
+        optimizer = private.critic_optimizer(self.agent)
         if variables and hasattr(optimizer, "build"):
             strategy = getattr(variables[0], "distribute_strategy", tf.distribute.get_strategy())
             with strategy.scope():
@@ -76,10 +79,16 @@ class _TwinCriticTrainer(_ActorCriticTrainer):
     def _in_order(self, apply_gradients: Function) -> Function:
         places = {id(variable): i for i, variable in enumerate(self._critic_variables())}
 
-        def call(agent: TFAgent, gradients: Any, variables: Any, optimizer: Any) -> Any:
+        def call(
+            agent: TFAgent,
+            gradients: Sequence[tf.Tensor],
+            variables: Sequence[tf.Variable],
+            optimizer: Any,
+        ) -> Any:
             order = sorted(range(len(variables)), key=lambda i: places.get(id(variables[i]), -1))
-            ordered = [[values[i] for i in order] for values in (gradients, variables)]
-            return apply_gradients(agent, ordered[0], ordered[1], optimizer)
+            gradients = [gradients[i] for i in order]
+            variables = [variables[i] for i in order]
+            return apply_gradients(agent, gradients, variables, optimizer)
 
         return call
 
@@ -97,7 +106,7 @@ class Td3Trainer(_TwinCriticTrainer):
     parent = Td3Agent
     stock_agents = (Td3Agent,)
 
-    def call_loss(self, experience: Any, weights: tf.Tensor | None, **_: Any) -> LossInfo:
+    def call_loss(self, experience: Nest, weights: tf.Tensor | None, **_: Any) -> LossInfo:
         """This agent has no loss but in its train step."""
         now, policy_step, then = private.as_transition(self.agent, experience)
         with self.without_functions():
@@ -134,7 +143,10 @@ class DdpgTrainer(_ActorCriticTrainer):
 
     def _with_weights_by_row(self, actor_loss: Function) -> Function:
         def call(
-            agent: TFAgent, time_steps: Any, weights: Any = None, training: bool = False
+            agent: TFAgent,
+            time_steps: Nest,
+            weights: tf.Tensor | None = None,
+            training: bool = False,
         ) -> Any:
             if weights is not None and weights.shape.rank == 1:
                 weights = tf.reshape(weights, [-1] + [1] * self._action_rank)

@@ -15,6 +15,7 @@ from tfper._agents import experiences, private
 from tfper._agents.trainers.dqn import scales_of
 from tfper._agents.trainers.trainer import Result, Trainer
 from tfper._python.overrides import overriding
+from tfper._types import Nest, TensorLike
 
 
 class CategoricalTrainer(Trainer):
@@ -30,7 +31,7 @@ class CategoricalTrainer(Trainer):
                 f"{self.name} with a recurrent network is not supported. Use DqnAgent."
             )
 
-    def train(self, experience: Any, weights: tf.Tensor) -> Result:
+    def train(self, experience: Nest, weights: tf.Tensor) -> Result:
         spare = None
         if self.needs_errors and self.changed_methods:  # A subclass may not call the parent's loss.
             spare = _cross_entropies(self.agent, experience, False, **scales_of(self.agent))
@@ -38,7 +39,7 @@ class CategoricalTrainer(Trainer):
             loss_info = self.call_train(experience, weights)
         return Result(loss_info, errors[0] if len(errors) == 1 else spare)
 
-    def loss(self, experience: Any, weights: tf.Tensor | None) -> LossInfo:
+    def loss(self, experience: Nest, weights: tf.Tensor | None) -> LossInfo:
         with _with_weighted_loss():
             return self.call_loss(experience, weights, **scales_of(self.agent))
 
@@ -59,10 +60,10 @@ def _with_weighted_loss() -> Iterator[list[tf.Tensor]]:
 
 def _weighted_loss(
     agent: TFAgent,
-    experience: Any,
+    experience: Nest,
     td_errors_loss_fn: Any = None,
-    gamma: Any = 1.0,
-    reward_scale_factor: Any = 1.0,
+    gamma: TensorLike = 1.0,
+    reward_scale_factor: TensorLike = 1.0,
     weights: tf.Tensor | None = None,
     training: bool = False,
 ) -> LossInfo:
@@ -78,7 +79,11 @@ def _weighted_loss(
 
 
 def _cross_entropies(
-    agent: TFAgent, experience: Any, training: bool, gamma: Any, reward_scale_factor: Any
+    agent: TFAgent,
+    experience: Nest,
+    training: bool,
+    gamma: TensorLike,
+    reward_scale_factor: TensorLike,
 ) -> tf.Tensor:
     """Compares each row's predicted distribution of returns with its projected n-step target."""
     now, policy_step, then = experiences.as_transition(experience, gamma)

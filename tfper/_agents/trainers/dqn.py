@@ -9,6 +9,7 @@ from tf_agents.agents.tf_agent import LossInfo, TFAgent
 from tfper._agents import experiences, private
 from tfper._agents.trainers.td_loss import TdLoss
 from tfper._agents.trainers.trainer import Result, Trainer
+from tfper._types import Nest
 
 
 class DqnTrainer(Trainer):
@@ -19,7 +20,7 @@ class DqnTrainer(Trainer):
         super().__init__(agent, needs_errors)
         self._td_loss = TdLoss(agent, DqnAgent, private.LOSS)
 
-    def train(self, experience: Any, weights: tf.Tensor) -> Result:
+    def train(self, experience: Nest, weights: tf.Tensor) -> Result:
         with self._td_loss.installed() as calls:
             loss_info = self.call_train(experience, weights)
         self._td_loss.check(calls, loss_info)
@@ -32,13 +33,13 @@ class DqnTrainer(Trainer):
             )
         return Result(loss_info, errors)
 
-    def converted(self, experience: Any) -> Any:
+    def converted(self, experience: Nest) -> Nest:
         """The agent's own conversion of a window has a loop, at which a GPU's host would wait."""
         if type(self.agent) in self.stock_agents and self.agent.train_sequence_length:
             return experiences.as_transition(experience, private.gamma(self.agent))
         return experience
 
-    def loss(self, experience: Any, weights: tf.Tensor | None) -> LossInfo:
+    def loss(self, experience: Nest, weights: tf.Tensor | None) -> LossInfo:
         with self._td_loss.installed():
             return self.call_loss(experience, weights, **scales_of(self.agent))
 

@@ -35,7 +35,8 @@ def _apply_to_each(loss: Function, targets: tf.Tensor, predictions: tf.Tensor) -
 
 def _is_sum(loss: Function) -> bool:
     """Tries the loss on two rows. It raises unless that gives their mean or their sum."""
-    targets, predictions = tf.constant([1.0, 4.0]), tf.constant([0.5, 0.25])
+    targets = tf.constant([1.0, 4.0])
+    predictions = tf.constant([0.5, 0.25])
     both = loss(targets, predictions)
     each = [loss(targets[row : row + 1], predictions[row : row + 1]) for row in range(2)]
     if np.isclose(both, np.mean(each)):

@@ -11,6 +11,7 @@ from tf_agents.agents.tf_agent import LossInfo, TFAgent
 from tfper._agents import private
 from tfper._python import overrides
 from tfper._python.overrides import Function, overriding
+from tfper._types import Nest
 from tfper._xla import internals
 
 
@@ -59,16 +60,16 @@ class Trainer:
         return "train" in traced or (private.TRAIN in traced and not is_wrapped)
 
     def build_optimizers(self) -> None:
-        """Is for a caller that is about to call `agent.train` itself."""
+        """Makes the optimizers' slots in a fixed order, before a `Learner` calls `agent.train`."""
 
-    def train(self, experience: Any, weights: tf.Tensor) -> Result:
+    def train(self, experience: Nest, weights: tf.Tensor) -> Result:
         return Result(self.call_train(experience, weights), None)
 
-    def loss(self, experience: Any, weights: tf.Tensor | None) -> LossInfo:
+    def loss(self, experience: Nest, weights: tf.Tensor | None) -> LossInfo:
         """Returns the loss without training."""
         return self.call_loss(experience, weights)
 
-    def call_train(self, experience: Any, weights: tf.Tensor) -> LossInfo:
+    def call_train(self, experience: Nest, weights: tf.Tensor) -> LossInfo:
         """Calls `agent.train`, with any wrapper around it. It raises if the weights get lost."""
         with (
             self._requiring_use(weights) as watched,
@@ -78,7 +79,7 @@ class Trainer:
             loss_info = self.agent.train(experience, weights=watched)
         return loss_info
 
-    def call_loss(self, experience: Any, weights: tf.Tensor | None, **keywords: Any) -> LossInfo:
+    def call_loss(self, experience: Nest, weights: tf.Tensor | None, **keywords: Any) -> LossInfo:
         agent = self.agent
         with (
             self.without_functions(),
@@ -101,13 +102,14 @@ class Trainer:
         functions = {name: internals.innermost_function(x) for name, x in methods.items()}
         return {name: function for name, function in functions.items() if function is not None}
 
-    def converted(self, experience: Any) -> Any:
+    def converted(self, experience: Nest) -> Nest:
         """Returns what the agent itself is to get, of what a wrapper has passed on."""
         return experience
 
     def _python_of(self, name: str, function: Any) -> Function:
         """A method that was bound earlier would ignore an override in its class."""
-        plain, agent = function.python_function, self.agent
+        plain = function.python_function
+        agent = self.agent
         if getattr(plain, "__self__", None) is agent and plain.__name__ == name:
             return functools.partial(getattr(type(agent), name), agent)
         return plain
@@ -121,11 +123,12 @@ class Trainer:
 
         A subclass's own `train` may call its parent's as it likes, or not at all.
         """
-        agent, graph = self.agent, _current_graph()
+        agent = self.agent
+        graph = _current_graph()
         is_strict = private.uses_bound_functions(agent) and not self._is_changed("train")
         calls: list[Any] = []
 
-        def train(experience: Any, weights: tf.Tensor | None, **keywords: Any) -> LossInfo:
+        def train(experience: Nest, weights: tf.Tensor | None, **keywords: Any) -> LossInfo:
             if is_strict and _current_graph() is not graph:
                 raise self._is_hidden()
             if is_strict and weights is None:
@@ -166,7 +169,7 @@ class Trainer:
         )
 
 
-def _optimizers_in(owner: Any) -> list[Any]:
+def _optimizers_in(owner: object) -> list[Any]:
     """Some, such as `LossScaleOptimizer`, hold another."""
     own = [x for x in vars(owner).values() if hasattr(x, "apply_gradients")]
     return own + [inner for optimizer in own for inner in _optimizers_in(optimizer)]

@@ -2,22 +2,16 @@ import re
 
 import cartpole
 import dqn
-import gymnasium as gym
 import numpy as np
 import pytest
 import tensorflow as tf
 from tf_agents.metrics import tf_metrics
 from tf_agents.policies import random_tf_policy
-from tf_agents.train.interval_trigger import IntervalTrigger
-from tf_agents.utils import common
 
 import tfper
 from tests.support import agents, buffers, processes
+from tests.support.manual import code_in
 from tests.support.marks import needs_keras_3
-
-
-def code_in(page):
-    return re.findall(r"```python\n(.*?)```", (processes.ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.mark.slow
@@ -55,43 +49,6 @@ def test_the_cures_of_the_traps_work():
     assert steps[-1].is_last() and steps[-1].discount == 1
 
 
-def test_the_recipe_for_multidiscrete_actions_reaches_each_combination():
-    class Echo(gym.Env):
-        observation_space = action_space = gym.spaces.MultiDiscrete([2, 3], start=[0, -1])
-
-        def reset(self, seed=None, options=None):
-            return np.zeros(2, int), {}
-
-        def step(self, action):
-            return action, 0.0, False, False, {}
-
-    (code,) = [x for x in code_in("docs/tf_agents.md") if "with_one_action" in x]
-    exec(code, names := {"gym": gym, "np": np, "tfper": tfper, "make_env": Echo})
-    envs = names["envs"]
-    assert tfper.agent_specs(envs)[1].maximum == 5
-    envs.reset()
-    assert envs.step(np.array([0, 2, 3, 5]))[0].tolist() == [[0, -1], [0, 1], [1, -1], [1, 1]]
-
-
-@pytest.mark.slow
-def test_the_trigger_that_saves_the_buffer_does_so_at_its_own_interval(tmp_path):
-    (code,) = [x for x in code_in("docs/tf_agents.md") if "IntervalTrigger" in x]
-
-    def build():
-        agent = agents.dqn(train_step_counter=common.create_variable("step"))
-        names = {"tfper": tfper, "common": common, "IntervalTrigger": IntervalTrigger}
-        names |= {"folder": str(tmp_path), "agent": agent, "train_step": agent.train_step_counter}
-        names["buffer"] = tfper.TFPrioritizedReplayBuffer(agent.collect_data_spec, 1, 8)
-        exec(code.replace("100_000", "2"), names)
-        return names["learner"], names["buffer"]
-
-    learner, buffer = build()
-    for _ in range(3):
-        agents.fill(buffer, [1, 2])
-        learner.run(1)
-    assert len(build()[1]) == 4
-
-
 @pytest.mark.slow
 def test_the_code_on_subclasses_adds_its_penalty():
     """Both actions are worth 0 at first, so each row's penalty is log 2."""
@@ -112,6 +69,22 @@ def test_the_code_on_frames_in_and_out_runs():
     for page in "data", "sources", "episodes":
         exec("".join(code_in(f"docs/{page}.md")), names)
     assert len(names["larger"]) == len(names["buffer"]) == 2
+
+
+@pytest.mark.slow
+def test_the_code_on_drawing_runs():
+    """Each of the 8 environments has 70 steps with a reward of 1, and no end."""
+    transitions, samplers = code_in("docs/drawing.md")
+    spec = {**buffers.FLAGS, "observation": tf.TensorSpec([]), "reward": tf.TensorSpec([])}
+    frames = {name: np.zeros([8, 70], x.dtype.as_numpy_dtype) for name, x in spec.items()}
+    frames["reward"] += 1
+    build, draw = samplers.rsplit(")\n", 2)[:2]
+    exec(build + ")", names := {"tfper": tfper, "spec": spec, "value": tf.ones_like})
+    names["buffer"].add_sequence(frames)
+    exec(f"{draw})\n{transitions}", names)
+    assert names["sequences"]["reward"].shape == [16, 64]
+    steps = names["batch"].steps.numpy()
+    np.testing.assert_allclose(names["target"], (1 - 0.99 ** (steps + 1)) / 0.01, rtol=1e-5)
 
 
 @pytest.mark.slow
