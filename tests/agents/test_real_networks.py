@@ -186,6 +186,18 @@ def test_relabel_is_refused_for_an_agent_with_longer_returns(jit_compile):
         str(tfper.make_act(agent.policy, train))
 
 
+def assert_raises_and_changes_nothing(words, agent, replay, **options):
+    """Returns the step."""
+    train, act = runner_of(agent, replay, **options)
+    str(act)  # The optimizer makes its slots.
+    before = agents.state(agent), replay.priorities(np.arange(8)).numpy().tolist()
+    with pytest.raises(tf.errors.InvalidArgumentError, match=words):
+        train()
+    assert (agents.state(agent), replay.priorities(np.arange(8)).numpy().tolist()) == before
+    return train
+
+
+BAD_GRADIENT = "A gradient is inf or nan"
 BAD_DATA = {
     "reward": ({"rewards": np.full(8, np.nan)}, "Loss is inf or nan"),
     "observation": ({"observations": np.full([8, 6, 6, 1], np.nan, np.float32)}, "inf or nan"),
@@ -200,14 +212,10 @@ def test_bad_data_raises_and_changes_neither_agent_nor_priorities(name, jit_comp
     changes, words = BAD_DATA[name]
     torso = [layers.Conv2D(2, 3, activation="relu"), layers.BatchNormalization()]
     agent, replay = on_images(torso, **changes)
-    train, act = runner_of(agent, replay, jit_compile=jit_compile, gradient_steps=2)
     if name == "action":
         replay.update_frames(np.arange(8), {"action": np.full(8, 2)})
-    str(act)  # The optimizer makes its slots.
-    before = agents.state(agent), replay.priorities(np.arange(8)).numpy().tolist()
-    with pytest.raises(tf.errors.InvalidArgumentError, match=words):
-        train()
-    assert (agents.state(agent), replay.priorities(np.arange(8)).numpy().tolist()) == before
+    options = {"jit_compile": jit_compile, "gradient_steps": 2}
+    train = assert_raises_and_changes_nothing(words, agent, replay, **options)
 
     good = {"action": np.zeros(8, int), "reward": np.ones(8), "observation": np.ones([8, 6, 6, 1])}
     replay.update_frames(np.arange(8), good)
@@ -229,40 +237,54 @@ def root_of_zero(optimizer=None):
 @pytest.mark.parametrize("make", [hidden_by_pooling, pytest.param(root_of_zero, marks=slow)])
 def test_a_nan_gradient_of_a_finite_loss_raises_and_changes_nothing(make, jit_compile):
     agent, replay = make()
-    train, act = runner_of(agent, replay, jit_compile=jit_compile)
-    str(act)  # The optimizer makes its slots.
-    before = agents.state(agent), replay.priorities(np.arange(8)).numpy().tolist()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="A gradient is inf or nan"):
-        train()
-    assert (agents.state(agent), replay.priorities(np.arange(8)).numpy().tolist()) == before
+    assert_raises_and_changes_nothing(BAD_GRADIENT, agent, replay, jit_compile=jit_compile)
+
+
+class Root(layers.Layer):
+    """Only the gradient of its own weight is infinite."""
+
+    def build(self, shape):
+        self.zero = self.add_weight("zero", [1], initializer="zeros")
+
+    def call(self, x):
+        return x + tf.sqrt(self.zero)
+
+
+def as_on_a_gpu(optimizer):
+    """With a GPU, Keras updates each variable in a compiled call of its own."""
+    optimizer.jit_compile = True
+    return optimizer
 
 
 @slow
 @pytest.mark.parametrize("jit_compile", KERNELS)
-def test_no_variable_is_updated_before_a_later_ones_gradient_is_checked(jit_compile):
-    """With a GPU, Keras updates each variable in a compiled call of its own."""
-
-    class Root(layers.Layer):
-        def build(self, shape):
-            self.zero = self.add_weight("zero", [1], initializer="zeros")
-
-        def call(self, x):
-            return x + tf.sqrt(self.zero)
-
-    optimizer = agents.adam()
-    optimizer.jit_compile = True
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_no_variable_is_updated_before_a_later_ones_gradient_is_checked(name, jit_compile):
+    optimizer = as_on_a_gpu(getattr(tf_keras.optimizers, name)())
     agent, replay = on_images([layers.Conv2D(2, 3), Root()], optimizer)
-    train, act = runner_of(agent, replay, jit_compile=jit_compile)
-    str(act)  # The optimizer makes its slots.
-    before = agents.state(agent)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="A gradient is inf or nan"):
+    assert_raises_and_changes_nothing(BAD_GRADIENT, agent, replay, jit_compile=jit_compile)
+
+
+@slow
+@pytest.mark.parametrize("jit_compile", KERNELS)
+def test_an_optimizer_learns_the_same_with_a_call_for_each_variable(jit_compile):
+    weights = []
+    for prepare in [as_on_a_gpu, lambda optimizer: optimizer]:
+        optimizer = prepare(tf_keras.optimizers.AdamW(0.01, weight_decay=1.0))
+        agent, replay = on_images([layers.Conv2D(2, 3)], optimizer)
+        train, _ = runner_of(agent, replay, jit_compile=jit_compile, gradient_steps=3)
         train()
-    assert agents.state(agent) == before
+        weights.append(np.concatenate([np.ravel(x) for x in agent.trainable_variables]))
+    np.testing.assert_allclose(weights[0], weights[1], atol=1e-6)
 
 
 class ReplacingNan(tf_keras.optimizers.SGD):
     def update_step(self, gradient, variable):
         super().update_step(tf.where(tf.math.is_finite(gradient), gradient, 0.0), variable)
+
+
+def replacing_nan_as_on_a_gpu():
+    return as_on_a_gpu(ReplacingNan())
 
 
 def scaling_loss():
@@ -271,7 +293,7 @@ def scaling_loss():
 
 @slow
 @pytest.mark.parametrize("jit_compile", KERNELS)
-@pytest.mark.parametrize("make_optimizer", [ReplacingNan, scaling_loss])
+@pytest.mark.parametrize("make_optimizer", [ReplacingNan, replacing_nan_as_on_a_gpu, scaling_loss])
 def test_an_optimizer_may_deal_with_nan_gradients_itself(make_optimizer, jit_compile):
     agent, replay = root_of_zero(optimizer=make_optimizer())
     train, _ = runner_of(agent, replay, jit_compile=jit_compile)

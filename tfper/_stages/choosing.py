@@ -99,9 +99,12 @@ def _has_large_products(graph: Graph) -> bool:
     shapes += [x.shape for x in taken if x.dtype.is_floating and x.shape.rank == 2]
     has_large_loop = any((x.num_elements() or 0) >= _MANY_WEIGHTS_IN_LOOP for x in shapes)
     ops = list(filter(_has_fast_type, graph.walk()))
+    return has_large_loop or _has_large_convolutions(ops) or sum(map(_flops, ops)) >= _MANY_FLOPS
+
+
+def _has_large_convolutions(ops: list[tf.Operation]) -> bool:
     convolutions = [op for op in ops if op.type.startswith("Conv")]
-    has_large_convolutions = sum(map(_flops, convolutions)) >= _MANY_FLOPS_OF_CONVOLUTIONS
-    return has_large_loop or has_large_convolutions or sum(map(_flops, ops)) >= _MANY_FLOPS
+    return sum(map(_flops, convolutions)) >= _MANY_FLOPS_OF_CONVOLUTIONS
 
 
 def _has_fast_type(op: tf.Operation) -> bool:
@@ -115,7 +118,7 @@ def _suits_onednn(graph: Graph) -> bool:
     convolutions = [op for op in convolutions if internals.uses_onednn(op.outputs[0].dtype)]
     in_bfloat16 = [op for op in convolutions if op.outputs[0].dtype == tf.bfloat16]
     has_many_outputs = sum(map(_trained_outputs, convolutions)) >= _MANY_OUTPUTS_OF_CONVOLUTIONS
-    return has_many_outputs or sum(map(_flops, in_bfloat16)) >= _MANY_FLOPS_OF_CONVOLUTIONS
+    return has_many_outputs or _has_large_convolutions(in_bfloat16)
 
 
 def _trained_outputs(op: tf.Operation) -> float:

@@ -94,12 +94,16 @@ class Graph:
         Only that knows the shape of a variable.
         """
         for op in self.ops:
-            yield op, list(op.inputs)
-            for body in self.bodies(op):
-                pairs = zip(reversed(body.inputs), reversed(op.inputs), strict=False)
-                given = {inner.ref(): outer for inner, outer in pairs}
-                for inner_op, inputs in body.walk_with_inputs():
-                    yield inner_op, [given.get(x.ref(), x) for x in inputs]
+            yield from self.with_inputs(op)
+
+    def with_inputs(self, op: tf.Operation) -> Iterator[tuple[tf.Operation, list[tf.Tensor]]]:
+        """Yields the part of `walk_with_inputs` that is `op` and the ops that it runs."""
+        yield op, list(op.inputs)
+        for body in self.bodies(op):
+            pairs = zip(reversed(body.inputs), reversed(op.inputs), strict=False)
+            given = {inner.ref(): outer for inner, outer in pairs}
+            for inner_op, inputs in body.walk_with_inputs():
+                yield inner_op, [given.get(x.ref(), x) for x in inputs]
 
     def is_used(self, op: tf.Operation) -> bool:
         """Whether a result of `op` is needed, and not only its effect."""
