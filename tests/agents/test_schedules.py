@@ -101,6 +101,24 @@ def test_a_schedule_may_have_any_name():
         assert act([0, 0]) == force
 
 
+def test_a_schedule_that_is_an_object_keeps_its_class_while_it_is_traced():
+    class Force:
+        size = 0.5
+
+        def __call__(self):
+            return self.size
+
+    class Choosy(Constant):
+        def _action(self, *arguments, **keywords):
+            step = super()._action(*arguments, **keywords)
+            return step if isinstance(self.force, Force) else step._replace(action=-step.action)
+
+    force = Force()
+    act = tfper.make_act(Choosy(force))
+    for force.size in 0.5, 0.25:
+        assert act([0, 0]) == force.size
+
+
 def test_a_policy_that_changes_itself_runs_as_plain_python():
     act = tfper.make_act(Constant(1.0, factor=0.5))
     with pytest.warns(RuntimeWarning, match=r"Constant\.force changes at each call"):

@@ -5,6 +5,7 @@ Other threads go on calling the original. So blocks may overlap, as those of rep
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -57,6 +58,15 @@ class _StandIn:
 
     def __get__(self, instance: Any, _: type) -> Function:
         return self if instance is None else functools.partial(self.current(), instance)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` sees the class of a callable object.
+
+        It sees no function or `partial`, which AutoGraph would take apart and call past this.
+        """
+        kind = type(self.original)
+        return kind if inspect.isfunction(kind.__call__) else type(self)
 
     def __getattr__(self, name: str) -> Any:
         """A callable object may have settings, such as the `delta` of a Huber loss."""
