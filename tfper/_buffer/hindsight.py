@@ -47,7 +47,7 @@ def relabel(
     """
     fields = core_of(replay).options.fields
     goal, achieved = fields.part(_ACHIEVED, "relabel's observation['achieved_goal']")
-    _, desired = fields.part(_DESIRED, "relabel's observation['desired_goal']")
+    desired = fields.part(_DESIRED, "relabel's observation['desired_goal']").indices
     keys = checks.one_for_each("keys", checks.integers("keys", keys), "rows of batch", batch.steps)
     keys = checks.shaped_like(keys, batch.steps)
     if known_n_step(batch) not in (None, 1):  # XLA would drop the check below.

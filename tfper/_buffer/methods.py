@@ -219,7 +219,7 @@ class SamplerMethods:
                 chosen = tf.cast(tf.identity(tf.reshape(index, [1])), tf.int32)
         lengths = tf.gather(ring.lengths, chosen)
         offsets = tf.range(tf.reduce_max(lengths), dtype=tf.int64)
-        keys, _ = ring.from_oldest(offsets, chosen)
+        keys = ring.from_oldest(offsets, chosen).keys
         keys = keys[offsets < lengths[:, None]]
         if not drawable:
             return keys

@@ -23,7 +23,7 @@ from tfper._state import checkpoint
 from tfper._state.placement import Placement
 from tfper._state.replicas import Replicas
 from tfper._types import Effect, FieldName, Nest, TensorLike
-from tfper._writing import Ring
+from tfper._writing import KeysAndIds, Ring
 from tfper._xla import sessions, sizes, without_autograph
 
 if TYPE_CHECKING:
@@ -378,7 +378,7 @@ class PrioritizedReplay(SamplerMethods, checkpoint.Checkpointed):
         if self._options.fields.has_lists():
             raise ValueError("data_spec contains lists, which a dataset cannot hold. Use tuples.")
 
-    def _keys_and_ids(self, method: str) -> tuple[tf.Tensor, tf.Tensor]:
+    def _keys_and_ids(self, method: str) -> KeysAndIds:
         """Returns the keys and ids of all frames, as `[environments, frames]`, oldest first."""
         ring = self._core.ring(method)
         return ring.from_oldest(tf.range(self._even_length(ring, method)))

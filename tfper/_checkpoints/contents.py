@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -23,6 +23,12 @@ _DISTURBED = (
     "Another thread added frames while the buffer was being restored on an accelerator, so it has "
     "been left empty. Pause that thread, and restore again."
 )
+
+
+class _Snapshot(NamedTuple):
+    parts: Parts
+    counts: list[tf.Tensor]
+    """One for each shard. It changes with every add or edit."""
 
 
 class BufferContents:
@@ -124,19 +130,20 @@ class BufferContents:
         The frames are not copied: their tensors share the memory of the variables.
         """
         tables = self._table_names()
-        _, before = self._copy([])
+        before = self._copy([]).counts
         with tf.control_dependencies(before):
             parts = {n: [part.read_value() for part in self._placement.parts(n)] for n in tables}
         with tf.control_dependencies(tf.nest.flatten(parts)):
-            rest, after = self._copy([n for n in self._shard.variables.saved if n not in tables])
-        return parts | rest, tf.reduce_all(tf.equal(before, after))
+            rest = self._copy([n for n in self._shard.variables.saved if n not in tables])
+        return parts | rest.parts, tf.reduce_all(tf.equal(before, rest.counts))
 
     def _copy_all(self) -> Parts:
-        return self._copy(list(self._shard.variables.saved))[0]
+        return self._copy(list(self._shard.variables.saved)).parts
 
-    def _copy(self, names: list[str]) -> tuple[Parts, list[tf.Tensor]]:
+    def _copy(self, names: list[str]) -> _Snapshot:
         counts, shards = zip(*self._placement.run_each(Shard.snapshot, names=names), strict=True)
-        return {name: [shard[name] for shard in shards] for name in names}, list(counts)
+        parts = {name: [shard[name] for shard in shards] for name in names}
+        return _Snapshot(parts, list(counts))
 
     def _shard_dtypes(self, version: int) -> dict[str, tf.DType]:
         dtypes = compaction.dtypes(self._shard)

@@ -1,6 +1,7 @@
 """The kinds of stream: how each tells of its episodes in the fields of its frames."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -11,6 +12,13 @@ FIRST_STEP, MID_STEP, LAST_STEP = range(3)  # TF-Agents' `StepType` values.
 
 Values = Sequence[tf.Tensor] | Mapping[int, tf.Tensor]
 """The fields of a batch of frames, by their index in the flattened spec."""
+
+
+class Ends(NamedTuple):
+    is_end: tf.Tensor
+    """Whether a frame's step ends its episode."""
+    is_terminal: tf.Tensor
+    """Whether that end is a true terminal, and no time limit."""
 
 
 class NextStep:
@@ -27,10 +35,9 @@ class NextStep:
     def __init__(self, options: Options) -> None:
         self.fields = [options.fields.paths.index((name,)) for name in options.episode_fields]
 
-    def ends(self, values: Values) -> tuple[tf.Tensor, tf.Tensor]:
-        """Whether a frame's step ends its episode, and whether that end is a true terminal."""
+    def ends(self, values: Values) -> Ends:
         terminated, truncated = (_per_frame(values[i]) for i in self.fields)
-        return terminated | truncated, terminated
+        return Ends(is_end=terminated | truncated, is_terminal=terminated)
 
     def boundaries(self, values: Values, after_end: tf.Tensor, is_end: tf.Tensor) -> tf.Tensor:
         """Whether a frame is a boundary frame."""
@@ -55,10 +62,11 @@ class Trajectories(NextStep):
 
     marks_starts = True
 
-    def ends(self, values: Values) -> tuple[tf.Tensor, tf.Tensor]:
+    def ends(self, values: Values) -> Ends:
         _, next_step_type, discount = (values[i] for i in self.fields)
-        end = _per_frame(tf.equal(next_step_type, LAST_STEP))
-        return end, end & ~_per_frame(tf.not_equal(discount, tf.zeros_like(discount)))
+        is_end = _per_frame(tf.equal(next_step_type, LAST_STEP))
+        bootstraps = _per_frame(tf.not_equal(discount, tf.zeros_like(discount)))
+        return Ends(is_end, is_terminal=is_end & ~bootstraps)
 
     def boundaries(self, values: Values, after_end: tf.Tensor, is_end: tf.Tensor) -> tf.Tensor:
         return _per_frame(tf.equal(values[self.fields[0]], LAST_STEP)) & ~is_end

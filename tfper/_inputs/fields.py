@@ -1,7 +1,7 @@
 """The fields of a frame: a nest of specs as a flat list, and items checked against it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -49,7 +49,7 @@ class Fields:
     def has_lists(self) -> bool:
         """Whether any part of the nest is a list."""
         parents = {path[:depth] for path in self.paths for depth in range(len(path))}
-        return any(isinstance(self._nest_at(path)[0], list) for path in parents)
+        return any(isinstance(self._nest_at(path), list) for path in parents)
 
     def float64_names(self) -> list[str]:
         """Returns what error messages call the fields of float64 or complex128."""
@@ -77,7 +77,7 @@ class Fields:
         selected: set[int] = set()
         for name in names:
             start = as_path(name)
-            if not self._nest_at(start):
+            if self._nest_at(start) is None:
                 raise ValueError(f"fields has {name!r}, but data_spec has only {self._choices()}.")
             selected |= {i for i, path in enumerate(self.paths) if path[: len(start)] == start}
         return tuple(sorted(selected))
@@ -132,29 +132,37 @@ class Fields:
         """Returns an array for each field, with leading axes of these sizes."""
         return [np.zeros([*outer, *s], d) for s, d in zip(self._shapes, self._dtypes, strict=True)]
 
-    def part(self, name: FieldName, argument: str) -> tuple["Fields", tuple[int, ...]]:
-        """Returns the fields under a name or path as `Fields` of their own, and their indices."""
+    def part(self, name: FieldName, argument: str) -> "Part":
+        """Returns the fields under a name or path."""
         found = self._nest_at(as_path(name))
-        if not found:
+        if found is None:
             raise ValueError(f"{argument} names no field. Choose among {self._choices()}.")
-        return Fields(found[0], argument), self.select([name]) or ()
+        return Part(Fields(found, argument), self.select([name]) or ())
 
     def unflatten(self, values: Sequence[Any]) -> Nest:
         """Returns a flat list of fields, nested like the spec."""
         return tf.nest.pack_sequence_as(self._structure, values)
 
-    def _nest_at(self, path: Path) -> list[Nest]:
-        """Returns the part of the spec at `path` in a list, which is empty if there is none."""
+    def _nest_at(self, path: Path) -> Nest | None:
+        """Returns the part of the spec at `path`, if there is one."""
         nest = self._structure
         for key in path:
             children = _children(nest) or {}
             if key not in children:
-                return []
+                return None
             nest = children[key]
-        return [nest]
+        return nest
 
     def _choices(self) -> str:
         return ", ".join(repr(path[0] if len(path) == 1 else path) for path in self.paths)
+
+
+class Part(NamedTuple):
+    """Some fields of a spec."""
+
+    fields: Fields
+    indices: tuple[int, ...]
+    """Their places among all fields of that spec."""
 
 
 def refuse_spaces(data_spec: Nest) -> None:

@@ -19,9 +19,9 @@ class FinalObservations:
         self._options = options
         self._parts: dict[str, Fields] = {}
         for name in options.final_names:
-            self._parts[name], _ = options.fields.part(name, f"final_observations[{name!r}]")
+            self._parts[name] = options.fields.part(name, f"final_observations[{name!r}]").fields
         if options.final_observations is True:
-            self.fields, _ = options.fields.part("observation", "final_observations")
+            self.fields = options.fields.part("observation", "final_observations").fields
         elif self._parts:
             specs = {name: part.spec() for name, part in self._parts.items()}
             self.fields = Fields(specs, "final_observations")

@@ -72,7 +72,7 @@ class UsableSteps(EpisodeRule):
         times = tf.range(most + 1)[:, None]
         later = ring.later(slots, tf.minimum(times, ring.length))
         flags = tf.cast(self._flags.read(later), tf.int32)
-        followers = ops.materialize_on_cpu(ring.neighbors(slots)[1])
+        followers = ops.materialize_on_cpu(ring.neighbors(slots).after)
         follows = (times <= followers) & ~f.has(flags, f.START)
         is_terminal = f.has(flags[:-1], f.TERMINAL)
         has_next = follows[1:]

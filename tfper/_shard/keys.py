@@ -36,8 +36,8 @@ def _count_frames(
     shard: Shard, ring: Ring, slots: tf.Tensor, limit: tf.Tensor, forwards: tf.Tensor
 ) -> tf.Tensor:
     """Counts the frames of each slot's episode that are stored after it, or before it."""
-    before, after = ring.neighbors(slots)
-    limit = tf.clip_by_value(tf.where(forwards, after, before), 0, limit)
+    neighbors = ring.neighbors(slots)
+    limit = tf.clip_by_value(tf.where(forwards, neighbors.after, neighbors.before), 0, limit)
     episodes = shard.episodes
     if episodes is None:
         return limit
@@ -48,21 +48,20 @@ def _count_frames(
 def is_boundary(shard: Shard, keys: tf.Tensor) -> tf.Tensor:
     """Whether each frame may be a boundary frame. Without flags, the frame before must tell."""
     ring = shard.ring()
-    slots, _ = ring.locate(keys)
+    slots = ring.locate(keys).slots
     if shard.episodes:
         return f.has(shard.episodes.stored.read(slots), f.BOUNDARY)
     stream = NextStep(shard.options)
     before = shard.storage.read(ring, ring.earlier(slots, 1), tf.constant(True), stream.fields)
-    has_ended, _ = stream.ends(before)
-    num_earlier, _ = ring.neighbors(slots)
-    is_oldest = tf.equal(num_earlier, 0)
+    has_ended = stream.ends(before).is_end
+    is_oldest = tf.equal(ring.neighbors(slots).before, 0)
     return tf.where(is_oldest, resets.may_be_reset_step(ring.ids(slots), is_oldest), has_ended)
 
 
 def is_start(shard: Shard, keys: tf.Tensor) -> tf.Tensor:
     """Whether each frame begins an episode or follows a break. The buffer must follow episodes."""
     assert shard.episodes is not None
-    slots, _ = shard.ring().locate(keys)
+    slots = shard.ring().locate(keys).slots
     return f.has(shard.episodes.stored.read(slots), f.START)
 
 

@@ -203,7 +203,7 @@ class Shard:
     def all_frames(self, offsets: tf.Tensor) -> tuple[Gathered, tf.Tensor]:
         """Returns each environment's frames, counted from its oldest, and how many all hold."""
         ring = self.ring()
-        slots, _ = ring.locate(ring.from_oldest(offsets)[0])
+        slots = ring.locate(ring.from_oldest(offsets).keys).slots
         return self.gather(ring, slots, tf.constant(True)), tf.reduce_min(ring.lengths)
 
     def priorities(self, keys: tf.Tensor, index: int) -> tf.Tensor:
@@ -298,7 +298,7 @@ class Shard:
     def _with_boundaries(self, frames: _Frames, finals: list[tf.Tensor]) -> _Frames:
         """Puts a boundary frame after each end, which holds that step's final observation."""
         assert self.episodes
-        ends, _ = self.episodes.stream.ends(frames.values)
+        ends = self.episodes.stream.ends(frames.values).is_end
         boundaries = Boundaries(tf.reshape(ends, finals[0].shape[:2]), frames.steps)
         by_field = dict(zip(self.options.final_indices, map(_join_axes, finals), strict=True))
         known_flags = frames.known_flags

@@ -96,8 +96,7 @@ def read_transitions(
 
     def choose() -> _Starts:
         is_usable = shard.is_drawable(keys, index)
-        slots, _ = shard.ring().locate(keys)
-        return _Starts(slots, is_usable)
+        return _Starts(shard.ring().locate(keys).slots, is_usable)
 
     batch, starts = _gather(shard, index, keys.shape.num_elements(), choose, request)
     return batch, starts.is_valid

@@ -61,7 +61,8 @@ class DeviceFunction:
             trace = graphs.trace("program", function, specs, xla)
         self._call = internals.DirectCall(trace, is_compiled=xla)
 
-        variables, assigned = internals.variables_of(trace)
+        variables = internals.variables_of(trace)
+        assigned = internals.assigned_by(trace)
         foreign = {key: x for key, x in variables.items() if x.device != device}
         copies = {key: self._copy(x, key in assigned) for key, x in foreign.items()}
         self._copies = list(copies.values())

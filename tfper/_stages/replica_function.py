@@ -81,7 +81,8 @@ class ReplicaFunction:
         for variable in map(_variable_of, program.captured_inputs):
             if variable is not None:
                 self._require_in_place(variable, variable.name)
-        variables, assigned = internals.variables_of(program)
+        variables = internals.variables_of(program)
+        assigned = internals.assigned_by(program)
         self._foreign = [x for x in variables.values() if self._is_foreign(x)]
         self._assigned = [x for x in self._foreign if id(x.handle) in assigned]
         self._copies = [self._new_copy(x) for x in self._foreign]

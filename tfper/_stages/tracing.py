@@ -83,6 +83,11 @@ class _Original(NamedTuple):
     graph: Graph
 
 
+class _Rewritten(NamedTuple):
+    stage: TracedStage
+    trace: Trace
+
+
 class _Tracer:
     def __init__(self, stage: UserStage, specs: Values, failures: status.Failures) -> None:
         self._stage = stage
@@ -94,7 +99,7 @@ class _Tracer:
     def choose(self, jit_compile: JitCompile, in_loop: bool) -> TracedStage:
         if self._stage.place.is_tpu:
             kernels = Kernels(True, "a TPU runs nothing else", in_loop=in_loop)
-            return self._rewrite(self._original(for_xla=True), kernels)[0]
+            return self._rewrite(self._original(for_xla=True), kernels).stage
         if jit_compile is False:
             return self.for_tensorflow(Kernels(False, "jit_compile=False"))
         is_auto = jit_compile == "auto"
@@ -104,21 +109,21 @@ class _Tracer:
         reason = choosing.slowness_on_cpu(original.graph) if is_auto and self._on_cpu else None
         if reason is None:
             why = "no op is faster without it" if is_auto else "jit_compile=True"
-            compiled, rewritten = self._rewrite(original, Kernels(True, why, in_loop=in_loop))
-            graph = Graph(rewritten.graph)
+            rewritten = self._rewrite(original, Kernels(True, why, in_loop=in_loop))
+            graph = Graph(rewritten.trace.graph)
             missing = choosing.missing_op(graph, self._stage.place.device)
-            reason = missing or choosing.recompilation(graph, rewritten.captured_inputs)
+            reason = missing or choosing.recompilation(graph, rewritten.trace.captured_inputs)
             if reason is None:
-                return compiled
+                return rewritten.stage
             if not is_auto:
                 self._object_to_xla(reason, is_fatal=missing is not None)
-                return compiled
+                return rewritten.stage
         compiles_updates = self._on_cpu and any(map(graphs.is_write, original.graph.walk()))
         return self.for_tensorflow(Kernels(False, reason, compiles_updates))
 
     def for_tensorflow(self, kernels: Kernels) -> TracedStage:
         """Loops, branches and buffers trace other ops for XLA, so that trace will not do."""
-        return self._rewrite(self._original(for_xla=False), kernels)[0]
+        return self._rewrite(self._original(for_xla=False), kernels).stage
 
     def _object_to_xla(self, reason: str, is_fatal: bool) -> None:
         message = (
@@ -146,11 +151,11 @@ class _Tracer:
             )
         return original
 
-    def _rewrite(self, original: _Original, kernels: Kernels) -> tuple[TracedStage, Trace]:
+    def _rewrite(self, original: _Original, kernels: Kernels) -> _Rewritten:
         stage = self._stage
         if self._on_cpu and choosing.has_large_arrays(original.graph):
             heap.keep_freed_memory()
-        variables, _ = internals.variables_of(original.trace)
+        variables = internals.variables_of(original.trace)
         trainable = {key for key, variable in variables.items() if variable.trainable}
         rewriter = Rewriter(stage, kernels, self._failures, trainable)
 
@@ -177,7 +182,7 @@ class _Tracer:
             has_checks=rewriter.has_checks,
             undivided=frozenset([*takes, *stage.gives] if stage.is_undivided else []),
         )
-        return traced, rewritten
+        return _Rewritten(traced, rewritten)
 
 
 def _trace(

@@ -18,7 +18,7 @@ slots, ids, keys and ages that they would have if all environments had made that
 
 import dataclasses
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 import tensorflow as tf
 
@@ -30,6 +30,27 @@ NO_KEY = -1
 
 _BLOCK = 4096
 """Work on every slot is done this many at a time, so that it needs no second array."""
+
+
+class Neighbors(NamedTuple):
+    """How many frames of its environment are stored before each frame, and after it."""
+
+    before: tf.Tensor
+    after: tf.Tensor
+
+
+class Located(NamedTuple):
+    """Where the frames of some keys lie."""
+
+    slots: tf.Tensor
+    """Each is in range, even that of a frame that is not stored."""
+    live: tf.Tensor
+    """Whether each frame is stored."""
+
+
+class KeysAndIds(NamedTuple):
+    keys: tf.Tensor
+    ids: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,11 +137,11 @@ class Ring:
         """Whether the environment of each stored frame has added `count` frames since."""
         return self._ages(slots, self._adds_at(slots)) >= count * self.num_environments
 
-    def neighbors(self, slots: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns how many frames of its environment are stored before each frame, and after it."""
+    def neighbors(self, slots: tf.Tensor) -> Neighbors:
         adds = self._adds_at(slots)
         after = tf.truncatediv(self._ages(slots, adds), self.num_environments)
-        return tf.cast(tf.minimum(adds, self.length), tf.int32) - 1 - after, after
+        before = tf.cast(tf.minimum(adds, self.length), tf.int32) - 1 - after
+        return Neighbors(before, after)
 
     def keys(self, slots: tf.Tensor) -> tf.Tensor:
         adds = self._adds_at(slots)
@@ -132,18 +153,16 @@ class Ring:
         steps_ago = tf.truncatediv(self._ages(slots, adds), self.num_environments)
         return adds - 1 - tf.cast(steps_ago, tf.int64)
 
-    def locate(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns each key's slot, and whether its frame is stored. Every slot is in range."""
+    def locate(self, keys: tf.Tensor) -> Located:
         keys = self.generations.numbers(keys)
         offsets = tf.maximum(keys, self.first_key) - self.first_key
         adds = self.adds_of(tf.cast(tf.truncatemod(offsets, self.num_environments), tf.int32))
         end = self._number_after(adds)
         live = (keys < end) & (keys >= end - tf.cast(self._slots_filled(adds), tf.int64))
-        return self._slots_of_ages(tf.where(live, tf.cast(end - 1 - keys, tf.int32), 0), adds), live
+        ages = tf.where(live, tf.cast(end - 1 - keys, tf.int32), 0)
+        return Located(self._slots_of_ages(ages, adds), live)
 
-    def from_oldest(
-        self, offsets: tf.Tensor, environments: tf.Tensor | None = None
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def from_oldest(self, offsets: tf.Tensor, environments: tf.Tensor | None = None) -> KeysAndIds:
         """Returns the keys and ids of the frames that come `offsets` after the oldest ones.
 
         Both are `[environments, offsets]`. None stands for all environments.
@@ -152,7 +171,7 @@ class Ring:
         adds = tf.broadcast_to(self.adds_of(environments), tf.shape(environments))
         ids = tf.maximum(adds - self.length, 0)[:, None] + offsets
         numbers = self._number_after(ids) + tf.cast(environments, tf.int64)[:, None]
-        return self.generations.keys(numbers), ids
+        return KeysAndIds(self.generations.keys(numbers), ids)
 
     def fold(
         self,

@@ -199,12 +199,16 @@ def plain_variable(
     return resource_variable_ops.ResourceVariable(initial, trainable=False, name=name, shape=shape)
 
 
-def variables_of(trace: Trace) -> tuple[dict[int, tf.Variable], set[int]]:
-    """Returns the variables that a trace captures, by their handles' ids, and those it assigns."""
+def variables_of(trace: Trace) -> dict[int, tf.Variable]:
+    """Returns the variables that a trace captures, by the `id` of their handles."""
+    return {id(variable.handle): variable for variable in trace.variables}
+
+
+def assigned_by(trace: Trace) -> set[int]:
+    """Returns the `id` of each captured handle whose variable the trace may change."""
     read_only = set(auto_control_deps_utils.get_read_only_resource_input_indices_graph(trace.graph))
     first = len(trace.inputs) - len(trace.captured_inputs)
-    assigned = {id(x) for i, x in enumerate(trace.captured_inputs, first) if i not in read_only}
-    return {id(variable.handle): variable for variable in trace.variables}, assigned
+    return {id(x) for i, x in enumerate(trace.captured_inputs, first) if i not in read_only}
 
 
 def captures_of(trace: Trace) -> Callable[[], list[tf.Tensor]]:
