@@ -31,8 +31,10 @@ def sparse_update(rows):
     return lambda x: table.scatter_add(tf.IndexedSlices(x[0, :, :, 0], tf.range(8)))[0]
 
 
-def product(dtype):
-    return lambda x: tf.fill([800, 800], tf.cast(x[0, 0, 0, 0], dtype)) @ tf.ones([800, 800], dtype)
+def product(dtype, size=500):
+    """With the size 500, it has 0.25 GFLOP."""
+    shape = [size, size]
+    return lambda x: tf.fill(shape, tf.cast(x[0, 0, 0, 0], dtype)) @ tf.ones(shape, dtype)
 
 
 def loop_with_weights(size):
@@ -78,6 +80,7 @@ CASES = {
     "large_convolution": (lambda: large_convolution(tf.float32), ONLY_ON_OLD_VERSIONS),
     "many_outputs": (lambda: kernel_gradient(500_000), None),
     "large_matrix_in_loop": (lambda: loop_with_matrix(256), ONLY_ON_OLD_VERSIONS),
+    "small_product": (lambda: product(tf.float32, 400), None),
     "product": (lambda: product(tf.float32), ONLY_ON_OLD_VERSIONS),
     "bfloat16": (lambda: product(tf.bfloat16), None),
     "small_loop": (lambda: loop_with_weights(8), None),

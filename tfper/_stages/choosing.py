@@ -7,7 +7,7 @@ from tfper._stages.graphs import Graph
 from tfper._xla import internals
 
 _LARGE_ELEMENTS = 2**18
-_MANY_FLOPS = 4e8
+_MANY_FLOPS = 2e8
 _MANY_FLOPS_OF_CONVOLUTIONS = 1.5e8
 _MANY_OUTPUTS_OF_CONVOLUTIONS = 5e5
 _MANY_WEIGHTS_IN_LOOP = 2**16
