@@ -399,16 +399,25 @@ def test_printing_shows_the_kernels_of_each_stage_and_why():
     assert "plain Python" in str(tfper.make_train_step(*on_images(), 8))
 
 
+def graphs_of_stages():
+    graphs = [x for x in gc.get_objects() if isinstance(x, tf.Graph)]
+    return weakref.WeakSet(x for x in graphs if "stage_" in getattr(x, "name", ""))
+
+
 def test_a_dropped_step_frees_its_agent_and_its_graphs():
-    agent, replay = on_images()
+    """Older versions of TensorFlow themselves keep each graph that applies a Keras optimizer."""
+    earlier = graphs_of_stages()
+    optimizer = agents.adam() if buffers.NEWEST_XLA else tf.compat.v1.train.AdamOptimizer()
+    agent, replay = on_images(optimizer=optimizer)
     train, act = runner_of(agent, replay)
     train()
     weights = weakref.ref(agent._q_network.variables[0])
-    graphs = [weakref.ref(x) for x in gc.get_objects() if isinstance(x, tf.Graph)]
-    graphs = [graph for graph in graphs if "stage_" in getattr(graph(), "name", "")]
-    del agent, replay, train, act
-    gc.collect(), gc.collect()
-    assert graphs and weights() is None and not any(graph() for graph in graphs)
+    graphs = graphs_of_stages() - earlier
+    assert graphs
+    del agent, optimizer, replay, train, act
+    gc.collect()
+    gc.collect()
+    assert weights() is None and not graphs
 
 
 @slow
